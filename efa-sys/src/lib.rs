@@ -1,0 +1,1 @@
+//! Raw bindings to libfabric and its EFA extensions, loaded at run time.

@@ -1,0 +1,1 @@
+//! Safe libfabric for AWS EFA.

@@ -1,0 +1,1 @@
+//! Safe RDMA verbs, as fast as C.

@@ -1,0 +1,1 @@
+//! tokio streams and bulk transfers over RDMA, with a fallback to TCP.

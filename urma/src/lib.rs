@@ -1,0 +1,1 @@
+//! Safe URMA, the verbs of UnifiedBus.

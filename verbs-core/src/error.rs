@@ -1,0 +1,301 @@
+//! The one error type of all fabrics.
+
+use std::borrow::Cow;
+use std::{fmt, io};
+
+use rdma_sys_support::LoadError;
+
+/// The result of most calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in terms that are the same on every fabric.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The fabric's C library is not installed.
+    MissingLibrary,
+    /// There is no device, none of that name, or it has gone.
+    NoDevice,
+    /// The device, or this release of its library, cannot do that.
+    Unsupported,
+    /// An argument or setting is not valid.
+    InvalidInput,
+    /// A peer's descriptor is truncated, malformed, or made by another fabric.
+    InvalidDescriptor,
+    /// A range is not within its memory.
+    OutOfRange,
+    /// The objects belong to different domains.
+    WrongDomain,
+    /// The queue has no free slot. This is back-pressure: poll, then post again.
+    QueueFull,
+    /// Memory, locked memory, or room in a completion queue has run out.
+    Exhausted,
+    /// The object is still in use.
+    Busy,
+    /// The system does not allow it.
+    PermissionDenied,
+    /// The time allowed has passed.
+    TimedOut,
+    /// The request's queue failed or was closed first. Part or all of it may still have run.
+    Cancelled,
+    /// The device may not use the local memory in that way.
+    LocalAccess,
+    /// The peer refused the key, the range or the kind of access.
+    RemoteAccess,
+    /// The message exceeds the fabric's limit or the receive buffer.
+    TooLong,
+    /// The peer had no receive posted.
+    ReceiverNotReady,
+    /// The peer does not answer, or turned the connection down.
+    Unreachable,
+    /// The device, its driver or the peer's device reported some other failure.
+    Device,
+}
+
+/// A failure: the call, the cause and, where known, the cure.
+#[derive(Clone)]
+pub struct Error(Repr);
+
+#[derive(Clone)]
+enum Repr {
+    // Back-pressure is routine, so it must not allocate.
+    Fixed(&'static Report),
+    Owned(Box<Report>),
+}
+
+#[derive(Clone)]
+struct Report {
+    kind: ErrorKind,
+    call: &'static str,
+    cause: Cow<'static, str>,
+    errno: Option<i32>,
+    cure: Option<Cow<'static, str>>,
+}
+
+static QUEUE_FULL: Report = Report {
+    kind: ErrorKind::QueueFull,
+    call: "post",
+    cause: Cow::Borrowed("the queue is full"),
+    errno: None,
+    cure: Some(Cow::Borrowed("poll its completion queue, then post again")),
+};
+
+impl Error {
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.report().kind
+    }
+
+    /// The C function or the method that failed.
+    pub fn call(&self) -> &'static str {
+        self.report().call
+    }
+
+    /// The positive `errno` value, if the call gave one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.report().errno
+    }
+
+    /// What usually mends it, where that is known.
+    pub fn cure(&self) -> Option<&str> {
+        self.report().cure.as_deref()
+    }
+
+    fn report(&self) -> &Report {
+        match &self.0 {
+            Repr::Fixed(report) => report,
+            Repr::Owned(report) => report,
+        }
+    }
+
+    fn amend(self, change: impl FnOnce(&mut Report)) -> Self {
+        let mut report = match self.0 {
+            Repr::Fixed(report) => Box::new(report.clone()),
+            Repr::Owned(report) => report,
+        };
+        change(&mut report);
+        Self(Repr::Owned(report))
+    }
+}
+
+/// Constructors for the fabric crates.
+#[doc(hidden)]
+impl Error {
+    #[cold]
+    pub fn new(kind: ErrorKind, call: &'static str, cause: impl Into<Cow<'static, str>>) -> Self {
+        let cause = cause.into();
+        Self(Repr::Owned(Box::new(Report { kind, call, cause, errno: None, cure: None })))
+    }
+
+    #[cold]
+    pub fn invalid(call: &'static str, cause: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidInput, call, cause)
+    }
+
+    /// From a positive `errno`, or from 0 when the call failed without setting one.
+    #[cold]
+    pub fn os(call: &'static str, errno: i32) -> Self {
+        let kind = match errno {
+            ..=0 => return Self::new(ErrorKind::Device, call, "it failed and gave no reason"),
+            libc::EINVAL => ErrorKind::InvalidInput,
+            libc::ENOMEM | libc::ENOSPC | libc::EMFILE | libc::ENFILE => ErrorKind::Exhausted,
+            libc::EBUSY | libc::EAGAIN | libc::EADDRINUSE => ErrorKind::Busy,
+            libc::EPERM | libc::EACCES => ErrorKind::PermissionDenied,
+            libc::ENOSYS | libc::EOPNOTSUPP | libc::EPROTONOSUPPORT => ErrorKind::Unsupported,
+            libc::ENODEV | libc::ENXIO => ErrorKind::NoDevice,
+            libc::ETIMEDOUT => ErrorKind::TimedOut,
+            libc::ECANCELED => ErrorKind::Cancelled,
+            libc::EFAULT => ErrorKind::LocalAccess,
+            libc::EMSGSIZE => ErrorKind::TooLong,
+            libc::EHOSTUNREACH
+            | libc::ENETUNREACH
+            | libc::ECONNREFUSED
+            | libc::ECONNRESET
+            | libc::ECONNABORTED
+            | libc::ENOTCONN => ErrorKind::Unreachable,
+            _ => ErrorKind::Device,
+        };
+        Self::new(kind, call, io::Error::from_raw_os_error(errno).to_string()).with_errno(errno)
+    }
+
+    /// From the thread's `errno`, for calls that always set it.
+    #[cold]
+    pub fn last_os(call: &'static str) -> Self {
+        Self::os(call, rdma_sys_support::errno::get())
+    }
+
+    #[inline]
+    pub fn queue_full() -> Self {
+        Self(Repr::Fixed(&QUEUE_FULL))
+    }
+
+    pub fn with_cure(self, cure: impl Into<Cow<'static, str>>) -> Self {
+        self.amend(|report| report.cure = Some(cure.into()))
+    }
+
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        self.amend(|report| report.kind = kind)
+    }
+
+    pub fn with_errno(self, errno: i32) -> Self {
+        self.amend(|report| report.errno = Some(errno))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Report { call, cause, cure, .. } = self.report();
+        write!(f, "{call}: {cause}")?;
+        cure.iter().try_for_each(|cure| write!(f, "; {cure}"))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} ({self})", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<LoadError> for Error {
+    fn from(error: LoadError) -> Self {
+        let (kind, call) = match error {
+            LoadError::MissingSymbol { .. } => (ErrorKind::Unsupported, "dlsym"),
+            _ => (ErrorKind::MissingLibrary, "dlopen"),
+        };
+        Self::new(kind, call, error.to_string())
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::MissingLibrary | ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::InvalidInput | ErrorKind::OutOfRange | ErrorKind::WrongDomain => {
+                io::ErrorKind::InvalidInput
+            }
+            ErrorKind::InvalidDescriptor => io::ErrorKind::InvalidData,
+            ErrorKind::QueueFull => io::ErrorKind::WouldBlock,
+            ErrorKind::Exhausted => io::ErrorKind::OutOfMemory,
+            ErrorKind::Busy => io::ErrorKind::ResourceBusy,
+            ErrorKind::PermissionDenied | ErrorKind::LocalAccess | ErrorKind::RemoteAccess => {
+                io::ErrorKind::PermissionDenied
+            }
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Cancelled => io::ErrorKind::ConnectionAborted,
+            ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
+            ErrorKind::TooLong | ErrorKind::ReceiverNotReady | ErrorKind::Device => {
+                io::ErrorKind::Other
+            }
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A call that took ownership of something failed: the error, and the thing if it is free.
+///
+/// It is withheld only when the device may be using it. A buffer withheld by a refused post comes
+/// back as a completion, at the latest when its queue is closed.
+pub struct Refused<T> {
+    error: Error,
+    returned: Option<T>,
+}
+
+impl<T> Refused<T> {
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(error: Error, returned: Option<T>) -> Self {
+        Self { error, returned }
+    }
+
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// What the call was given, unless the device may be using it.
+    pub fn into_inner(self) -> Option<T> {
+        self.returned
+    }
+
+    /// The error, and what the call was given unless the device may be using it.
+    pub fn into_parts(self) -> (Error, Option<T>) {
+        (self.error, self.returned)
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused")
+            .field("error", &self.error)
+            .field("returned", &self.returned.is_some())
+            .finish()
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
+    }
+}

@@ -1,0 +1,60 @@
+//! What the safe RDMA crates (`safe-ibverbs`, `urma`, `efa`) share. Each re-exports all of it.
+//!
+//! - A [`Pool`] hands out [`Buffer`]s. Posting a request moves its buffer, and the request's
+//!   [`Completion`] gives it back. No peer can write to a pool.
+//! - [`ExposedMemory`] is what peers may read and write. It is reached by copying, never as a slice.
+//! - A [`Demux`] finds the state of the connection that a completion belongs to.
+
+mod buffer;
+mod completion;
+mod connection;
+mod demux;
+mod error;
+mod frozen;
+mod memory;
+mod payload;
+mod pool;
+mod util;
+mod wait;
+mod wire;
+
+pub use buffer::Buffer;
+pub use completion::{Completion, Operation};
+pub use connection::ConnectionId;
+pub use demux::{Demux, DemuxHandle};
+pub use error::{Error, ErrorKind, Refused, Result};
+pub use frozen::FrozenBuffer;
+pub use memory::{
+    Accelerator, Access, Domain, ExposedMemory, ForeignMemory, Memory, MemoryRange, Pages,
+    PagesBuilder, Revoking,
+};
+pub use payload::{Payload, Sink, Source};
+pub use pool::{Pool, PoolBuilder};
+
+/// Re-exports this crate's public items from a fabric crate, which adds its own `Completion`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! reexport {
+    () => {
+        #[doc(inline)]
+        pub use $crate::{
+            Accelerator, Access, Buffer, ConnectionId, Demux, DemuxHandle, Error, ErrorKind,
+            ExposedMemory, ForeignMemory, FrozenBuffer, Memory, MemoryRange, Operation, Pages,
+            PagesBuilder, Payload, Pool, PoolBuilder, Refused, Result, Revoking, Sink, Source,
+        };
+    };
+}
+
+/// The interface that the fabric crates are built on. It is theirs alone, and may change.
+#[doc(hidden)]
+pub mod provider {
+    pub use crate::buffer::Span;
+    pub use crate::completion::Details;
+    pub use crate::connection::Connection;
+    pub use crate::memory::{
+        DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
+    };
+    pub use crate::util::{checked_range, leak, lock, random_u64};
+    pub use crate::wait::{Backoff, Deadline, WaitSet, set_nonblocking, wait_readable};
+    pub use crate::wire::{Fabric, Format, MAX_DESCRIPTOR_LEN, Reader, Writer};
+}

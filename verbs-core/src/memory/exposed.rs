@@ -1,0 +1,140 @@
+//! Memory that peers may reach.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::{
+    Access, Domain, DomainId, Memory, MemoryRange, Pages, Region, Registered, Registration,
+};
+use crate::{Error, ErrorKind, Refused, Result};
+
+/// Registered memory that peers may read or write whenever they like.
+///
+/// Its bytes can change at any time, so it never gives out a slice: copy with
+/// [`read_at`](Self::read_at) and [`write_at`](Self::write_at), post a [`range`](Self::range) of it, or
+/// [`revoke`](Self::revoke) it to have plain bytes again. Dropping it ends remote access once its
+/// ranges are gone too.
+pub struct ExposedMemory<M: Memory = Pages> {
+    whole: MemoryRange,
+    memory: PhantomData<M>,
+}
+
+impl ExposedMemory {
+    /// Allocates `len` zeroed bytes and registers them with one domain.
+    pub fn new(domain: &impl Domain, len: usize, access: Access) -> Result<Self> {
+        Ok(Self::register(&[domain], Pages::new(len)?, access)?)
+    }
+}
+
+impl<M: Memory> ExposedMemory<M> {
+    /// Registers existing memory with each of `domains`. If one refuses, none keeps it.
+    pub fn register(
+        domains: &[&dyn Domain],
+        memory: M,
+        access: Access,
+    ) -> Result<Self, Refused<M>> {
+        let region = Region::register(domains, memory, access, false)?;
+        Ok(Self { whole: MemoryRange::whole(region), memory: PhantomData })
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> usize {
+        self.whole.address()
+    }
+
+    /// The length in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.whole.len()
+    }
+
+    /// What it was registered for.
+    pub fn access(&self) -> Access {
+        self.whole.region.access
+    }
+
+    /// Whether [`read_at`](Self::read_at) and [`write_at`](Self::write_at) can work.
+    pub fn is_cpu_accessible(&self) -> bool {
+        self.whole.is_cpu_accessible()
+    }
+
+    /// A part of the memory, to post as a request's local side.
+    pub fn range(&self, range: impl RangeBounds<usize>) -> Result<MemoryRange> {
+        self.whole.range(range)
+    }
+
+    /// Fills `into` from `offset`. A write that races with the copy may be seen in part.
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.whole.read_at(offset, into)
+    }
+
+    /// Copies `from` to `offset`. A peer that reads meanwhile may see it in part.
+    pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.whole.write_at(offset, from)
+    }
+
+    /// Ends all access and gives the memory back, once it is proven that nothing can reach it.
+    ///
+    /// There is no proof while a [`MemoryRange`] of it exists (peers then keep their access too), if
+    /// deregistering fails, or on libfabric while an endpoint that could reach it is open.
+    pub fn revoke(mut self) -> Result<M, Revoking<M>> {
+        let released = match Arc::get_mut(&mut self.whole.region) {
+            Some(region) => region.release(),
+            None => Err(Error::new(ErrorKind::Busy, "revoke", "ranges of the memory are in use")
+                .with_cure("wait for their completions, drop them, then retry")),
+        };
+        released.map_err(|error| Revoking { error, memory: self })
+    }
+}
+
+impl<M: Memory> Registered for ExposedMemory<M> {
+    fn find_registration(&self, domain: DomainId) -> Option<&dyn Registration> {
+        self.whole.find_registration(domain)
+    }
+}
+
+impl<M: Memory> fmt::Debug for ExposedMemory<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ExposedMemory").field(&self.whole.region).finish()
+    }
+}
+
+/// Memory whose revocation is not proven yet. If dropped, it is freed when the proof comes.
+pub struct Revoking<M: Memory = Pages> {
+    error: Error,
+    memory: ExposedMemory<M>,
+}
+
+impl<M: Memory> Revoking<M> {
+    /// What stands in the way. [`ErrorKind::Busy`] means that the proof is pending.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Tries again.
+    pub fn retry(self) -> Result<M, Self> {
+        self.memory.revoke()
+    }
+}
+
+impl<M: Memory> fmt::Debug for Revoking<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Revoking").field(&self.error).finish()
+    }
+}
+
+impl<M: Memory> fmt::Display for Revoking<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<M: Memory> std::error::Error for Revoking<M> {}
+
+impl<M: Memory> From<Revoking<M>> for Error {
+    fn from(revoking: Revoking<M>) -> Self {
+        revoking.error
+    }
+}

@@ -1,0 +1,18 @@
+//! Allocations, and their registration with one or more domains.
+
+mod access;
+mod exposed;
+mod foreign;
+mod pages;
+mod range;
+mod region;
+mod registrar;
+
+pub use access::Access;
+pub use exposed::{ExposedMemory, Revoking};
+pub use foreign::{Accelerator, ForeignMemory, MemoryKind};
+pub use pages::{Pages, PagesBuilder};
+pub use range::MemoryRange;
+pub use region::Memory;
+pub(crate) use region::Region;
+pub use registrar::{Domain, DomainId, Hold, RegisterRequest, Registered, Registrar, Registration};

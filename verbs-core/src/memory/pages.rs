@@ -1,0 +1,147 @@
+//! Zeroed whole pages, straight from the kernel.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::{self, NonNull};
+use std::{fmt, slice};
+
+use crate::{Error, ErrorKind, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+const MAX_NUMA_NODES: usize = 1024;
+
+/// Plain bytes that own whole pages, so that registering them reveals nothing else.
+///
+/// They start zeroed. [`ExposedMemory`](crate::ExposedMemory) is made from them, and gives them back
+/// when it is revoked.
+pub struct Pages {
+    start: NonNull<u8>,
+    len: usize,
+    mapped: usize,
+}
+
+// SAFETY: `Pages` owns its mapping alone, like a `Box<[u8]>`.
+unsafe impl Send for Pages {}
+// SAFETY: a shared reference only reads.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// Allocates `len` zeroed bytes.
+    pub fn new(len: usize) -> Result<Self> {
+        Self::builder().allocate(len)
+    }
+
+    /// Starts an allocation on huge pages or on a NUMA node.
+    pub fn builder() -> PagesBuilder {
+        PagesBuilder::default()
+    }
+
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The length, without the reference to the bytes that `len` would make.
+    pub(crate) fn size(&self) -> usize {
+        self.len
+    }
+
+    fn bind_to_node(&self, node: u32) -> Result<()> {
+        const MPOL_BIND: usize = 2;
+        let mut nodes = [0u64; MAX_NUMA_NODES / 64];
+        let no_such_node = || Error::invalid("mbind", format!("there is no NUMA node {node}"));
+        *nodes.get_mut(node as usize / 64).ok_or_else(no_such_node)? = 1 << (node % 64);
+        let (start, bits) = (self.start.as_ptr(), MAX_NUMA_NODES + 1);
+        // SAFETY: the range is our own mapping, and the kernel reads one bit fewer than `bits`.
+        let status = unsafe {
+            libc::syscall(libc::SYS_mbind, start, self.mapped, MPOL_BIND, &nodes, bits, 0usize)
+        };
+        if status == 0 {
+            return Ok(());
+        }
+        let error = Error::last_os("mbind");
+        Err(if error.kind() == ErrorKind::InvalidInput { no_such_node() } else { error })
+    }
+}
+
+/// Where [`Pages`] come from.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PagesBuilder {
+    huge: bool,
+    node: Option<u32>,
+}
+
+impl PagesBuilder {
+    /// Uses the kernel's reserved 2 MiB pages, which spare the device's address cache.
+    pub fn huge_pages(mut self, huge: bool) -> Self {
+        self.huge = huge;
+        self
+    }
+
+    /// Takes the pages from one NUMA node, usually the device's.
+    pub fn numa_node(mut self, node: u32) -> Self {
+        self.node = Some(node);
+        self
+    }
+
+    /// Allocates `len` zeroed bytes.
+    pub fn allocate(&self, len: usize) -> Result<Pages> {
+        // SAFETY: `sysconf` has no preconditions.
+        let small_page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let (page, huge_flags) = match self.huge {
+            true => (HUGE_PAGE, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB),
+            false => (small_page, 0),
+        };
+        let mapped = len
+            .checked_next_multiple_of(page)
+            .filter(|&mapped| (1..=isize::MAX as usize).contains(&mapped))
+            .ok_or_else(|| Error::invalid("mmap", format!("cannot allocate {len} bytes")))?;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | huge_flags;
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: a fresh anonymous mapping disturbs nothing.
+        let start = unsafe { libc::mmap(ptr::null_mut(), mapped, protection, flags, -1, 0) };
+        let Some(start) = NonNull::new(start).filter(|start| start.as_ptr() != libc::MAP_FAILED)
+        else {
+            let error = Error::last_os("mmap");
+            return Err(match self.huge {
+                true => error.with_cure("reserve huge pages with `sysctl vm.nr_hugepages=N`"),
+                false => error,
+            });
+        };
+        // Devices and buffers name this memory by integer address.
+        start.expose_provenance();
+        let pages = Pages { start: start.cast(), len, mapped };
+        if let Some(node) = self.node {
+            pages.bind_to_node(node)?;
+        }
+        Ok(pages)
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is ours, initialised, and at least `len` long.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` makes the borrow unique.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and no borrow of it outlives `self`.
+        unsafe { libc::munmap(self.start.as_ptr().cast(), self.mapped) };
+    }
+}
+
+impl fmt::Debug for Pages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pages").field("start", &self.start).field("len", &self.len).finish()
+    }
+}

@@ -1,0 +1,102 @@
+//! A part of exposed memory, and the copies into and out of it.
+
+use std::ops::RangeBounds;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+use rdma_sys_support::racy_copy;
+
+use super::{DomainId, Region, Registered, Registration};
+use crate::util::{checked_range, out_of_range};
+use crate::{Error, ErrorKind, Result};
+
+/// A part of [`ExposedMemory`](crate::ExposedMemory), to post as a request's local side.
+///
+/// Ranges may overlap, and a peer may change the bytes at any time, so they are only ever copied.
+/// A range keeps its memory registered.
+#[derive(Clone, Debug)]
+pub struct MemoryRange {
+    pub(crate) region: Arc<Region>,
+    address: usize,
+    len: usize,
+}
+
+impl MemoryRange {
+    pub(super) fn whole(region: Region) -> Self {
+        Self { address: region.address, len: region.len, region: Arc::new(region) }
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether [`read_at`](Self::read_at) and [`write_at`](Self::write_at) can work.
+    pub fn is_cpu_accessible(&self) -> bool {
+        self.region.kind.cpu_accessible
+    }
+
+    /// A part of this range.
+    pub fn range(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = checked_range("range", range, self.len)?;
+        Ok(Self {
+            region: self.region.clone(),
+            address: self.address + range.start,
+            len: range.len(),
+        })
+    }
+
+    /// Fills `into` from `offset`. A write that races with the copy may be seen in part.
+    pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let from = self.locate("read_at", offset, into.len())?;
+        // SAFETY: `locate` found the bytes mapped, and `self` keeps them so.
+        unsafe { racy_copy(from, into.as_mut_ptr(), into.len()) };
+        // A flag seen here vouches for what was written before it.
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies `from` to `offset`. A peer that reads meanwhile may see it in part.
+    pub fn write_at(&self, offset: usize, from: &[u8]) -> Result<()> {
+        let to = self.locate("write_at", offset, from.len())?;
+        if !self.region.kind.writable {
+            return Err(Error::new(ErrorKind::LocalAccess, "write_at", "the memory is read-only"));
+        }
+        fence(Ordering::Release);
+        // SAFETY: the bytes are mapped and writable, and no reference to exposed memory exists.
+        unsafe { racy_copy(from.as_ptr(), to, from.len()) };
+        Ok(())
+    }
+
+    fn locate(&self, call: &'static str, offset: usize, len: usize) -> Result<*mut u8> {
+        if !self.is_cpu_accessible() {
+            return Err(Error::new(
+                ErrorKind::LocalAccess,
+                call,
+                "the CPU may not touch this memory",
+            ));
+        }
+        let end = offset as u128 + len as u128;
+        if end > self.len as u128 {
+            return Err(out_of_range(call, offset as u128, end, self.len));
+        }
+        Ok(ptr::with_exposed_provenance_mut(self.address + offset))
+    }
+}
+
+impl Registered for MemoryRange {
+    fn find_registration(&self, domain: DomainId) -> Option<&dyn Registration> {
+        self.region.find(domain)
+    }
+}

@@ -1,0 +1,180 @@
+//! One allocation and all of its registrations.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use super::registrar::wrong_domain;
+use super::{
+    Access, Domain, DomainId, ForeignMemory, Hold, MemoryKind, Pages, RegisterRequest, Registration,
+};
+use crate::util::leak;
+use crate::{Error, ErrorKind, Refused, Result};
+
+#[derive(Debug)]
+pub enum Allocation {
+    Pages(Pages),
+    Foreign(ForeignMemory),
+}
+
+/// Memory that can be registered: [`Pages`] or [`ForeignMemory`].
+pub trait Memory: sealed::Sealed + Any + Send + Sync {}
+
+mod sealed {
+    pub trait Sealed: Sized {
+        fn into_allocation(self) -> super::Allocation;
+        fn from_allocation(allocation: super::Allocation) -> Option<Self>;
+    }
+}
+
+macro_rules! impl_memory {
+    ($type:ty, $variant:ident) => {
+        impl Memory for $type {}
+
+        impl sealed::Sealed for $type {
+            fn into_allocation(self) -> Allocation {
+                Allocation::$variant(self)
+            }
+
+            fn from_allocation(allocation: Allocation) -> Option<Self> {
+                match allocation {
+                    Allocation::$variant(memory) => Some(memory),
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+
+impl_memory!(Pages, Pages);
+impl_memory!(ForeignMemory, Foreign);
+
+struct Entry {
+    domain: DomainId,
+    key: u64,
+    registration: Box<dyn Registration>,
+}
+
+/// Every request holds its region, so a region with one owner has nothing in flight.
+pub(crate) struct Region {
+    pub address: usize,
+    pub len: usize,
+    pub access: Access,
+    pub kind: MemoryKind,
+    entries: Vec<Entry>,
+    /// `None` once it has been given back.
+    allocation: Option<Arc<Allocation>>,
+}
+
+impl Region {
+    /// Registers `memory` with every domain, or with none.
+    pub fn register<M: Memory>(
+        domains: &[&dyn Domain],
+        memory: M,
+        access: Access,
+        is_pool: bool,
+    ) -> Result<Self, Refused<M>> {
+        let allocation = Arc::new(memory.into_allocation());
+        let (address, len, kind) = match &*allocation {
+            Allocation::Pages(pages) => {
+                (pages.start().addr().get(), pages.size(), MemoryKind::HOST)
+            }
+            Allocation::Foreign(foreign) => (foreign.address, foreign.len, foreign.kind),
+        };
+        let hold = Hold(allocation.clone());
+        let mut region =
+            Self { address, len, access, kind, entries: Vec::new(), allocation: Some(allocation) };
+        match region.register_with(domains, hold, is_pool) {
+            Ok(()) => Ok(region),
+            Err(error) => Err(Refused::new(error, region.release().ok())),
+        }
+    }
+
+    fn register_with(&mut self, domains: &[&dyn Domain], hold: Hold, is_pool: bool) -> Result<()> {
+        let Self { address, len, access, kind, .. } = *self;
+        let invalid = |cause| Err(Error::invalid("register", cause));
+        if domains.is_empty() {
+            return invalid("no domain was named");
+        } else if len == 0 || address.checked_add(len).is_none() {
+            return invalid("the memory is empty or wraps around the address space");
+        } else if !kind.writable
+            && (access.is_remote_writable() || access.contains(Access::LENDABLE))
+        {
+            return invalid("read-only memory cannot be opened to remote writes");
+        }
+        for domain in domains {
+            let id = domain.domain_id();
+            if self.find(id).is_some() {
+                continue;
+            }
+            let request =
+                RegisterRequest { address, len, access, kind, is_pool, hold: hold.clone() };
+            // SAFETY: the allocation is released only after `deregister`, and with its last hold.
+            let registration = unsafe { domain.register(request) }?;
+            self.entries.push(Entry { domain: id, key: registration.local_key(), registration });
+        }
+        Ok(())
+    }
+
+    /// The first domain and its key, which buffers carry for the fast path.
+    pub fn primary(&self) -> (DomainId, u64) {
+        self.entries.first().map_or((DomainId::NONE, 0), |entry| (entry.domain, entry.key))
+    }
+
+    #[inline]
+    pub fn key(&self, domain: DomainId) -> Result<u64> {
+        let entry = self.entries.iter().find(|entry| entry.domain == domain);
+        entry.map(|entry| entry.key).ok_or_else(|| wrong_domain("post"))
+    }
+
+    pub fn find(&self, domain: DomainId) -> Option<&dyn Registration> {
+        let entry = self.entries.iter().find(|entry| entry.domain == domain)?;
+        Some(&*entry.registration)
+    }
+
+    /// Ends every registration that will end, and gives the first failure.
+    fn deregister(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        self.entries.retain_mut(|entry| {
+            // SAFETY: `&mut` shows that no request holds the region, and success removes the entry.
+            let result = unsafe { entry.registration.deregister() };
+            let failed = result.is_err();
+            if outcome.is_ok() {
+                outcome = result;
+            }
+            failed
+        });
+        outcome
+    }
+
+    /// Deregisters, and gives the memory back if nothing can reach it. May be tried again.
+    pub fn release<M: Memory>(&mut self) -> Result<M> {
+        self.deregister()?;
+        let unique = self.allocation.take().map(Arc::try_unwrap).transpose();
+        let allocation = unique.map_err(|held| {
+            self.allocation = Some(held);
+            Error::new(ErrorKind::Busy, "revoke", "a peer's access may still be under way")
+                .with_cure("close the endpoints that could reach the memory, then retry")
+        })?;
+        allocation
+            .and_then(M::from_allocation)
+            .ok_or_else(|| Error::invalid("revoke", "the memory was already given back"))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // Forgotten unless proof comes, even if a driver's call unwinds.
+        let allocation = std::mem::ManuallyDrop::new(self.allocation.take());
+        match self.deregister() {
+            Ok(()) => drop(std::mem::ManuallyDrop::into_inner(allocation)),
+            Err(error) => leak(std::mem::take(&mut self.entries), "registered memory", &error),
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes at {:#x}, {:?}", self.len, self.address, self.access)
+    }
+}

@@ -1,0 +1,65 @@
+//! Small helpers with no home of their own.
+
+use std::fmt::Display;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Locks a mutex even if a panic poisoned it, so that `Drop` never panics.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Keeps `what` for ever, with a warning, because a device may still use it.
+#[cold]
+pub fn leak<T>(what: T, name: &str, reason: &dyn Display) {
+    // Forgotten first: a logger may panic.
+    std::mem::forget(what);
+    log::warn!("leaking {name}, which the device may still use: {reason}");
+}
+
+/// Resolves `range` within `0..len`.
+#[inline]
+pub fn checked_range(
+    call: &'static str,
+    range: impl RangeBounds<usize>,
+    len: usize,
+) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start as u128,
+        Bound::Excluded(&start) => start as u128 + 1,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end as u128 + 1,
+        Bound::Excluded(&end) => end as u128,
+        Bound::Unbounded => len as u128,
+    };
+    if start <= end && end <= len as u128 {
+        Ok(start as usize..end as usize)
+    } else {
+        Err(out_of_range(call, start, end, len))
+    }
+}
+
+#[cold]
+pub(crate) fn out_of_range(call: &'static str, start: u128, end: u128, len: usize) -> Error {
+    let cause = format!("the range {start}..{end} is not within {len} bytes");
+    Error::new(ErrorKind::OutOfRange, call, cause)
+}
+
+/// Random bits from the kernel, fit for tokens and keys.
+pub fn random_u64() -> Result<u64> {
+    let mut bytes = [0; 8];
+    loop {
+        // SAFETY: the kernel writes at most the array's length.
+        if unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) } == 8 {
+            return Ok(u64::from_ne_bytes(bytes));
+        }
+        let errno = rdma_sys_support::errno::get();
+        if errno != libc::EINTR {
+            return Err(Error::os("getrandom", errno));
+        }
+    }
+}
