@@ -1,9 +1,13 @@
 //! Plumbing shared by `safe-ibverbs-sys`, `urma-sys` and `efa-sys`. Use those crates, not this one.
 
 pub mod errno;
+mod layout;
 mod load;
 mod racy;
 mod table;
 
+pub use layout::{Record, c_field_path};
 pub use load::{LoadError, Origin, SharedObject};
 pub use racy::racy_copy;
+#[doc(hidden)]
+pub use static_assertions::const_assert;
