@@ -62,6 +62,11 @@ impl Buffer {
         std::mem::ManuallyDrop::new(self).0
     }
 
+    #[inline(always)]
+    pub(crate) fn as_raw(&self) -> NonNull<Header> {
+        self.0
+    }
+
     #[inline]
     pub(crate) fn header(&self) -> &Header {
         // SAFETY: the buffer's count keeps the shelf and its headers alive.

@@ -42,7 +42,7 @@ impl Operation {
 }
 
 /// A fabric's own part of a completion.
-pub trait Details: fmt::Debug + Send + Sized + 'static {
+pub trait Details: fmt::Debug + Send + Sync + Sized + 'static {
     /// For a request that got no record of its own from queue `number`: an unsignalled one that a later
     /// record vouches for, or else one that was outstanding when the queue was destroyed.
     fn without_record(number: u32, succeeded: bool) -> Self;
@@ -56,6 +56,7 @@ pub(crate) enum Outcome {
     Success,
     Failed,
     Closed,
+    Unknown,
     Overlong,
 }
 
@@ -92,6 +93,11 @@ impl<D: Details> Completion<D> {
                 ErrorKind::Cancelled,
                 "poll",
                 "the queue was closed before the request completed",
+            )),
+            Outcome::Unknown => Err(Error::new(
+                ErrorKind::Cancelled,
+                "poll",
+                "the request was unsignalled, and another on its queue failed",
             )),
             Outcome::Overlong => Err(Error::new(
                 ErrorKind::TooLong,

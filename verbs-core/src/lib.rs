@@ -11,6 +11,7 @@ mod connection;
 mod demux;
 mod error;
 mod frozen;
+mod ledger;
 mod memory;
 mod payload;
 mod pool;
@@ -51,6 +52,11 @@ pub mod provider {
     pub use crate::buffer::Span;
     pub use crate::completion::Details;
     pub use crate::connection::Connection;
+    pub use crate::ledger::{
+        Anchor, AnyOrder, BATCH, Class, Completions, Discipline, Fetched, InOrder, Ledger,
+        MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room, Route, SharedQueue,
+        SharedSlots, Signal, Staged, Until, WorkQueue, raw_id, slot_index,
+    };
     pub use crate::memory::{
         DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
     };

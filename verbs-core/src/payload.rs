@@ -105,11 +105,11 @@ pub trait Operand: Into<Payload> + Send + 'static {
     #[doc(hidden)]
     fn from_payload(payload: Payload) -> Option<Self>;
 
-    /// Picks out a lone buffer at compile time.
+    /// The buffer, if that is all there is.
     #[doc(hidden)]
     #[inline(always)]
-    fn into_lone_buffer(self) -> Result<Buffer, Self> {
-        Err(self)
+    fn lone_buffer(&self) -> Option<&Buffer> {
+        None
     }
 }
 
@@ -140,8 +140,8 @@ macro_rules! operand {
 
 operand!(Buffer, Buffer, [Source, Sink]
     #[inline(always)]
-    fn into_lone_buffer(self) -> Result<Buffer, Self> {
-        Ok(self)
+    fn lone_buffer(&self) -> Option<&Buffer> {
+        Some(self)
     }
 );
 operand!(FrozenBuffer, Frozen, [Source]);
@@ -166,6 +166,14 @@ impl Sink for () {}
 impl Operand for Payload {
     fn from_payload(payload: Payload) -> Option<Self> {
         Some(payload)
+    }
+
+    #[inline(always)]
+    fn lone_buffer(&self) -> Option<&Buffer> {
+        match self {
+            Self::Buffer(buffer) => Some(buffer),
+            _ => None,
+        }
     }
 }
 

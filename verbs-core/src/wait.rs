@@ -75,10 +75,23 @@ pub struct WaitSet {
 #[derive(Debug)]
 struct Bell(OwnedFd);
 
+impl Bell {
+    fn ring_after(&self, delay: Duration) {
+        // Zero would disarm the timer.
+        let delay = delay.max(Duration::from_nanos(1));
+        let time = |of: Duration| libc::timespec {
+            tv_sec: of.as_secs() as _,
+            tv_nsec: of.subsec_nanos().into(),
+        };
+        let once = libc::itimerspec { it_interval: time(Duration::ZERO), it_value: time(delay) };
+        // SAFETY: the descriptor is an open timer, and the setting is copied during the call.
+        unsafe { libc::timerfd_settime(self.0.as_raw_fd(), 0, &once, std::ptr::null_mut()) };
+    }
+}
+
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        // SAFETY: the descriptor is an open eventfd. A full counter is readable already.
-        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
+        self.ring_after(Duration::ZERO);
     }
 }
 
@@ -97,7 +110,13 @@ impl WaitSet {
         let (epoll, bell) = unsafe {
             (
                 adopt("epoll_create1", libc::epoll_create1(libc::EPOLL_CLOEXEC))?,
-                adopt("eventfd", libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK))?,
+                adopt(
+                    "timerfd_create",
+                    libc::timerfd_create(
+                        libc::CLOCK_MONOTONIC,
+                        libc::TFD_CLOEXEC | libc::TFD_NONBLOCK,
+                    ),
+                )?,
             )
         };
         for fd in [device.as_raw_fd(), bell.as_raw_fd()] {
@@ -119,8 +138,13 @@ impl WaitSet {
 
     /// Forgets earlier wake-ups. Call it before looking for work, never after.
     pub fn reset(&self) {
-        // SAFETY: the descriptor is an open, non-blocking eventfd.
-        unsafe { libc::eventfd_read(self.bell.0.as_raw_fd(), &mut 0) };
+        // SAFETY: the descriptor is an open, non-blocking timer, which gives eight bytes.
+        unsafe { libc::read(self.bell.0.as_raw_fd(), [0u8; 8].as_mut_ptr().cast(), 8) };
+    }
+
+    /// Makes the set readable after a poller's `max_sleep`, if it has one. Call it after `reset`.
+    pub fn limit_sleep(&self, max_sleep: Option<Duration>) {
+        max_sleep.into_iter().for_each(|delay| self.bell.ring_after(delay));
     }
 }
 

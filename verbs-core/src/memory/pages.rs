@@ -108,7 +108,7 @@ impl PagesBuilder {
             });
         };
         // Devices and buffers name this memory by integer address.
-        start.expose_provenance();
+        start.as_ptr().expose_provenance();
         let pages = Pages { start: start.cast(), len, mapped };
         if let Some(node) = self.node {
             pages.bind_to_node(node)?;

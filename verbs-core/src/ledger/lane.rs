@@ -1,0 +1,148 @@
+//! One queue's share of a ledger.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::slot::{Contents, Slot, is_busy, slot_index};
+use super::{QueueConfig, Room};
+use crate::ConnectionId;
+use crate::util::lock;
+
+/// What the poller needs to know of a queue.
+pub(super) struct Lane {
+    pub owner: ConnectionId,
+    pub number: AtomicU32,
+    pub routed: bool,
+    /// Some request has failed, so silence no longer shows success on every fabric.
+    pub failed: AtomicBool,
+    pub retired: Counter,
+}
+
+/// Counts the requests that one poller has retired. A queue with several pollers has a chain.
+#[derive(Default)]
+pub(super) struct Counter {
+    count: AtomicU64,
+    claimed: AtomicBool,
+    next: OnceLock<Arc<Counter>>,
+}
+
+impl Counter {
+    /// Only the counter's one poller calls this, so it needs no read-modify-write.
+    #[inline(always)]
+    pub fn add_one(&self) {
+        self.count.store(self.count.load(Ordering::Relaxed) + 1, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn total(&self) -> u64 {
+        let chain = std::iter::successors(Some(self), |counter| counter.next.get().map(|c| &**c));
+        chain.map(|counter| counter.count.load(Ordering::Acquire)).sum()
+    }
+
+    /// A counter of the chain for another poller, until it calls `release`.
+    pub fn claim(&self) -> Arc<Self> {
+        let mut counter = self.next.get_or_init(Arc::default);
+        while counter.claimed.swap(true, Ordering::Acquire) {
+            counter = counter.next.get_or_init(Arc::default);
+        }
+        counter.clone()
+    }
+
+    pub fn release(&self) {
+        self.claimed.store(false, Ordering::Release);
+    }
+}
+
+/// A circle of slots, with the lane that they point to and the room that they stand for.
+///
+/// Dropping it frees the slots for another queue, so none may be busy then.
+pub(super) struct Ring {
+    pub lane: Arc<Lane>,
+    pub room: Room,
+    pub first: *mut Slot,
+    pub len: usize,
+    pub in_order: bool,
+}
+
+// SAFETY: the slots are in the room's table, and hold only `Send` values.
+unsafe impl Send for Ring {}
+// SAFETY: a shared reference only loads `state` and the fixed `next`.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    /// `len` must not exceed what the room entitles the queue to.
+    pub fn new(room: Room, len: usize, config: &QueueConfig, in_order: bool) -> Self {
+        let lane = Arc::new(Lane {
+            owner: config.owner,
+            number: AtomicU32::new(0),
+            routed: config.routed,
+            failed: AtomicBool::new(false),
+            retired: Counter::default(),
+        });
+        let finder = room.book.table.finder();
+        let mut desk = lock(&room.book.desk);
+        let (mut first, mut last) = (std::ptr::null_mut(), std::ptr::null_mut::<Slot>());
+        for _ in 0..len {
+            let recycled = desk.free.pop();
+            let offset = u64::from(recycled.unwrap_or(desk.fresh)) * size_of::<Slot>() as u64;
+            let slot = finder.slot(offset);
+            // SAFETY: the table has slots for all rooms, and this one is no other queue's.
+            unsafe {
+                if recycled.is_none() {
+                    desk.fresh += 1;
+                    (*slot).state.store(offset, Ordering::Relaxed);
+                }
+                (*slot).lane = Arc::as_ptr(&lane);
+                if last.is_null() {
+                    first = slot;
+                } else {
+                    (*last).next = slot;
+                }
+                (*slot).next = first;
+            }
+            last = slot;
+        }
+        drop(desk);
+        Self { lane, room, first, len, in_order }
+    }
+
+    /// Each slot and its state.
+    fn slots(&self) -> impl Iterator<Item = (*mut Slot, u64)> {
+        // SAFETY: the ring has `len` slots, linked in a circle, in a table that the room keeps alive.
+        let slots = std::iter::successors(Some(self.first), |&slot| unsafe {
+            (!slot.is_null()).then(|| (*slot).next)
+        });
+        // SAFETY: as above.
+        slots.take(self.len).map(|slot| (slot, unsafe { (*slot).state.load(Ordering::Acquire) }))
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.slots().filter(|&(_, state)| is_busy(state)).count()
+    }
+
+    /// Empties every busy slot, starting at `first`, and gives each request's id and contents.
+    ///
+    /// # Safety
+    ///
+    /// The queue must have been destroyed, and no other thread may be settling its records.
+    pub unsafe fn sweep(self) -> Vec<(u64, Contents)> {
+        let busy = self.slots().filter(|&(_, state)| is_busy(state));
+        // SAFETY: a busy slot's state is its id, and the caller vouches for the rest.
+        busy.map(|(slot, id)| unsafe {
+            let contents = Slot::take(slot, id, self.in_order);
+            Slot::free(slot, id);
+            (id, contents)
+        })
+        .collect()
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        let mut desk = lock(&self.room.book.desk);
+        let start = desk.free.len();
+        desk.free.extend(self.slots().map(|(_, state)| slot_index(state) as u32));
+        // The next queue then walks its slots in ascending order too.
+        desk.free[start..].reverse();
+    }
+}

@@ -1,0 +1,376 @@
+//! The poster's side of a ledger.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering;
+
+use super::chores::Task;
+use super::lane::Ring;
+use super::request::Pieces;
+use super::slot::{GENERATION, NO_ID, PLAIN, Slot, is_busy, operation_bits};
+use super::{Discipline, Request, Room, Staged, Until};
+use crate::memory::DomainId;
+use crate::payload::Operand;
+use crate::util::leak;
+use crate::{ConnectionId, Error, ErrorKind, Operation, Payload, Refused};
+
+/// The shape of a [`WorkQueue`].
+#[derive(Clone, Copy, Debug)]
+pub struct QueueConfig {
+    /// The most requests in flight. Zero makes a queue that is always full.
+    pub depth: usize,
+    /// The most pieces in a request.
+    pub max_pieces: usize,
+    /// The domain that payloads must be registered with.
+    pub domain: DomainId,
+    /// The connection of its completions, unless a request or a route names another.
+    pub owner: ConnectionId,
+    /// A record proves that all earlier requests are done, so requests may go unsignalled.
+    pub ordered: bool,
+    /// Its completions take their connection from the route of the record's number, or have none.
+    pub routed: bool,
+}
+
+/// A send or receive queue's requests in flight.
+///
+/// End it with [`retire`](Self::retire). If it is only dropped, what is in flight is leaked.
+pub struct WorkQueue<D> {
+    cursor: *mut Slot,
+    /// The domain while a plain request may be staged, and no domain otherwise.
+    gate: DomainId,
+    /// `AnyOrder` only: the queue is full when `posted` reaches `limit` and no more have retired.
+    posted: u64,
+    limit: u64,
+    /// Set in every id.
+    flags: u64,
+    /// The last request if it was unsignalled, and how many in a row were.
+    previous: u64,
+    run: u32,
+    /// A refused request sits in an `InOrder` ring, and may never leave it.
+    stuck: bool,
+    config: QueueConfig,
+    pieces: Pieces,
+    /// `None` once retired.
+    ring: Option<Ring>,
+    discipline: PhantomData<D>,
+}
+
+// SAFETY: the cursor points into the ring, which is `Send`.
+unsafe impl<D: Discipline> Send for WorkQueue<D> {}
+// SAFETY: no method that takes `&self` uses the cursor, and the ring is `Sync`.
+unsafe impl<D: Discipline> Sync for WorkQueue<D> {}
+
+impl<D: Discipline> WorkQueue<D> {
+    pub(super) fn new(room: Room, config: QueueConfig, flags: u64) -> Self {
+        let ring = Ring::new(room, config.depth * D::SLOTS_PER_REQUEST, &config, D::IN_ORDER);
+        let mut queue = Self {
+            cursor: ring.first,
+            gate: DomainId::NONE,
+            posted: 0,
+            limit: config.depth as u64,
+            flags,
+            previous: NO_ID,
+            run: 0,
+            stuck: false,
+            config,
+            pieces: Pieces::new(config.max_pieces),
+            ring: Some(ring),
+            discipline: PhantomData,
+        };
+        queue.link(NO_ID, 0);
+        queue
+    }
+
+    pub(super) fn ring(&self) -> Option<&Ring> {
+        self.ring.as_ref()
+    }
+
+    /// How it was opened.
+    pub fn config(&self) -> &QueueConfig {
+        &self.config
+    }
+
+    /// Says what number the device gave the queue, for completions that have no record.
+    pub fn set_number(&self, number: u32) {
+        self.ring.iter().for_each(|ring| ring.lane.number.store(number, Ordering::Relaxed));
+    }
+
+    /// How many requests have not been polled yet. On an `InOrder` queue this walks the ring.
+    pub fn in_flight(&self) -> usize {
+        self.ring.as_ref().map_or(0, |ring| match D::IN_ORDER {
+            true => ring.in_flight(),
+            false => self.posted.saturating_sub(ring.lane.retired.total()) as usize,
+        })
+    }
+
+    /// The fast path: stages a signalled send, write or receive of one buffer whose first domain is
+    /// the queue's. Gives anything else back untouched, for [`stage`](Self::stage).
+    #[inline(always)]
+    pub fn stage_plain<P: Operand>(
+        &mut self,
+        operand: P,
+        request: &mut Request,
+    ) -> Result<Staged, P> {
+        let Some(header) = operand.lone_buffer().map(|buffer| buffer.as_raw().as_ptr()) else {
+            return Err(operand);
+        };
+        let is_bare =
+            matches!(request.keep, [None, None]) && request.connection == ConnectionId::NONE;
+        // SAFETY: `operand` owns the header. An open gate means that the cursor is a slot of the ring,
+        // and a free slot is the poster's until its state is stored.
+        unsafe {
+            let span = match request.operation {
+                Operation::Send | Operation::Write => &raw const (*header).filled,
+                Operation::Receive => &raw const (*header).whole,
+                _ => return Err(operand),
+            };
+            let len = (*span).len;
+            if (*header).domain != self.gate
+                || !request.signalled
+                || (D::IN_ORDER && !is_bare)
+                || len > request.max_len
+                || len as usize > request.remote_len
+                || request.max_pieces == 0
+            {
+                return Err(operand);
+            }
+            let slot = self.cursor;
+            let state = (*slot).state.load(Ordering::Acquire);
+            if is_busy(state) || !self.has_credit() {
+                return Err(operand);
+            }
+            std::mem::forget(operand);
+            (*slot).buffer = header;
+            if !D::IN_ORDER {
+                (*slot).peer = request.connection;
+                (*slot).keep = MaybeUninit::new(std::mem::take(&mut request.keep));
+            }
+            let id = self.publish(slot, state, PLAIN, request);
+            Ok(Staged {
+                id,
+                spans: span,
+                keys: &raw const (*header).key,
+                count: 1,
+                len,
+                signalled: true,
+            })
+        }
+    }
+
+    /// Checks any request and takes it into the ledger. A refusal always gives the operand back.
+    #[inline]
+    pub fn stage<P: Operand>(
+        &mut self,
+        operand: P,
+        request: Request,
+    ) -> Result<Staged, Refused<P>> {
+        let staged = self.stage_payload(operand.into(), request);
+        staged.map_err(|(error, payload)| Refused::new(error, P::from_payload(payload)))
+    }
+
+    #[inline(never)]
+    fn stage_payload(
+        &mut self,
+        payload: Payload,
+        mut request: Request,
+    ) -> Result<Staged, (Error, Payload)> {
+        if operation_bits(request.operation) >> 3 != request.operation as u64 {
+            return Err((Error::invalid("post", "that operation cannot be posted"), payload));
+        }
+        let len = match self.pieces.gather(&payload, &request, self.config.domain) {
+            Ok(len) => len,
+            Err(error) => return Err((error, payload)),
+        };
+        let Some((slot, state)) = self.find_free_slot() else {
+            return Err((self.why_full(), payload));
+        };
+        // A full queue must hold a signalled request, or nothing would ever free it.
+        let signalled = request.signalled
+            || !self.config.ordered
+            || self.run as usize + 1 >= self.config.depth / 2;
+        // SAFETY: a free slot of the ring is the poster's until its state is stored.
+        let id = unsafe {
+            (*slot).payload = MaybeUninit::new(payload);
+            (*slot).peer = request.connection;
+            (*slot).keep = MaybeUninit::new(std::mem::take(&mut request.keep));
+            ((*slot).previous, (*slot).run, (*slot).len) = (self.previous, self.run, len);
+            self.publish(slot, state, 0, &request)
+        };
+        if signalled {
+            self.link(NO_ID, 0)
+        } else {
+            self.link(id, self.run + 1)
+        }
+        let Pieces { spans, keys, .. } = &self.pieces;
+        Ok(Staged {
+            id,
+            spans: spans.as_ptr(),
+            keys: keys.as_ptr(),
+            count: spans.len(),
+            len,
+            signalled,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `slot` must be a free slot of the ring, in `state`, and filled as `plain` says.
+    #[inline(always)]
+    unsafe fn publish(
+        &mut self,
+        slot: *mut Slot,
+        state: u64,
+        plain: u64,
+        request: &Request,
+    ) -> u64 {
+        let mut id = state.wrapping_add(GENERATION + plain + operation_bits(request.operation));
+        if !D::IN_ORDER {
+            id |= self.flags;
+            self.posted += 1;
+        }
+        // SAFETY: passed on from the caller.
+        unsafe {
+            (*slot).tag = request.tag;
+            self.cursor = (*slot).next;
+            (*slot).state.store(id, Ordering::Release);
+        }
+        id
+    }
+
+    #[inline(always)]
+    fn has_credit(&mut self) -> bool {
+        if !D::IN_ORDER && self.posted >= self.limit {
+            let retired = self.ring.as_ref().map_or(0, |ring| ring.lane.retired.total());
+            self.limit = retired + self.config.depth as u64;
+            return self.posted < self.limit;
+        }
+        true
+    }
+
+    fn find_free_slot(&mut self) -> Option<(*mut Slot, u64)> {
+        let slots = self.ring.as_ref()?.len;
+        if self.stuck || !self.has_credit() {
+            return None;
+        }
+        let mut slot = self.cursor;
+        for _ in 0..if D::IN_ORDER { slots.min(1) } else { slots } {
+            // SAFETY: the ring is not empty, so the cursor and all that follow it are its slots.
+            let (state, next) = unsafe { ((*slot).state.load(Ordering::Acquire), (*slot).next) };
+            if !is_busy(state) {
+                return Some((slot, state));
+            }
+            slot = next;
+        }
+        None
+    }
+
+    fn why_full(&self) -> Error {
+        if self.stuck {
+            Error::new(
+                ErrorKind::Device,
+                "post",
+                "the device refused an earlier request but may hold it",
+            )
+            .with_cure("close or reset the queue")
+        } else if self.config.depth == 0 {
+            Error::invalid("post", "the queue was created with a depth of zero")
+        } else {
+            Error::queue_full()
+        }
+    }
+
+    fn link(&mut self, previous: u64, run: u32) {
+        (self.previous, self.run) = (previous, run);
+        let is_open =
+            run == 0 && !self.stuck && self.config.depth > 0 && self.config.max_pieces > 0;
+        self.gate = if is_open { self.config.domain } else { DomainId::NONE };
+    }
+
+    /// Takes a staged request back, and gives its tag and payload.
+    ///
+    /// # Safety
+    ///
+    /// `id` must be the last request staged and not withdrawn, and the device must not have it.
+    pub unsafe fn withdraw(&mut self, id: u64) -> (u64, Payload) {
+        let Some(slot) = self.ring.as_ref().map(|ring| ring.room.book.table.finder().slot(id))
+        else {
+            return (0, Payload::None);
+        };
+        // SAFETY: no record will ever name the request, so the poller will not touch its slot.
+        let contents = unsafe { Slot::take(slot, id, D::IN_ORDER) };
+        // SAFETY: the slot was just emptied.
+        unsafe { Slot::free(slot, id) };
+        self.cursor = slot;
+        self.posted -= u64::from(!D::IN_ORDER);
+        self.link(contents.previous, contents.run);
+        (contents.tag, contents.payload)
+    }
+
+    /// Notes that the device refused the last requests staged, but may run them all the same.
+    ///
+    /// Each stays until its record comes or the queue is retired. An `InOrder` queue takes no more.
+    pub fn hold(&mut self) {
+        self.stuck = D::IN_ORDER;
+        // A later record would prove that they are over, but not that they ran.
+        self.ring.iter().for_each(|ring| ring.lane.failed.store(true, Ordering::Relaxed));
+        self.link(self.previous, self.run);
+    }
+
+    /// Turns a failed C call into a refusal: withdraws the request if `not_queued`, else holds it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`withdraw`](Self::withdraw), if `not_queued`.
+    #[cold]
+    pub unsafe fn refused<P: Operand>(
+        &mut self,
+        id: u64,
+        error: Error,
+        not_queued: bool,
+    ) -> Refused<P> {
+        if not_queued {
+            // SAFETY: passed on from the caller.
+            return Refused::new(error, P::from_payload(unsafe { self.withdraw(id) }.1));
+        }
+        self.hold();
+        Refused::new(error, None)
+    }
+
+    /// Gives the ring up. The poller yields what is in flight, with its record if one is still in the
+    /// completion queue and as cancelled otherwise. With no poller, the payloads are returned instead.
+    ///
+    /// # Safety
+    ///
+    /// The device must be done with every request: the queue was destroyed or reset, or never made.
+    /// For a shared receive queue, no poller may be attached any more.
+    pub unsafe fn retire(mut self) -> Vec<Payload> {
+        let Some(mut ring) = self.ring.take().filter(|ring| ring.in_flight() > 0) else {
+            return Vec::new();
+        };
+        // The oldest request comes first from here.
+        ring.first = self.cursor;
+        let book = ring.room.book.clone();
+        match book.send(Until::Drained, Task::Sweep(ring)) {
+            // SAFETY: the caller vouches for the device, and the poller is gone.
+            Err(Task::Sweep(ring)) => {
+                unsafe { ring.sweep() }.into_iter().map(|(_, held)| held.payload).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl<D> Drop for WorkQueue<D> {
+    fn drop(&mut self) {
+        if let Some(ring) = self.ring.take().filter(|ring| ring.in_flight() > 0) {
+            leak(ring, "a queue's requests", &"the queue was not destroyed");
+        }
+    }
+}
+
+impl<D> fmt::Debug for WorkQueue<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WorkQueue").field("depth", &self.config.depth).finish_non_exhaustive()
+    }
+}

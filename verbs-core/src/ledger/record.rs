@@ -1,0 +1,86 @@
+//! What a fabric tells the ledger about its completion records.
+
+use crate::Operation;
+use crate::completion::Details;
+
+/// How a fabric's queues give their slots back.
+pub trait Discipline: sealed::Sealed + Send + Sync + 'static {
+    /// Whether this is [`InOrder`].
+    const IN_ORDER: bool;
+    /// With twice the slots that can be busy, a search for a free one takes two steps on average.
+    const SLOTS_PER_REQUEST: usize = if Self::IN_ORDER { 1 } else { 2 };
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl Sealed for super::InOrder {}
+    impl Sealed for super::AnyOrder {}
+}
+
+/// Every queue completes in posting order, so its next slot is the next to be free. A device that
+/// does otherwise only makes the queue seem full for longer.
+#[derive(Debug)]
+pub enum InOrder {}
+
+/// Queues may complete in any order. This costs a count on each side.
+#[derive(Debug)]
+pub enum AnyOrder {}
+
+impl Discipline for InOrder {
+    const IN_ORDER: bool = true;
+}
+
+impl Discipline for AnyOrder {
+    const IN_ORDER: bool = false;
+}
+
+/// What a record reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// The request of its id has succeeded.
+    Succeeded,
+    /// The request of its id has failed.
+    Failed,
+    /// The queue of its number has been flushed. Its id is not read.
+    Marker,
+    /// A peer's write has arrived, and used up no receive. Its id is not read.
+    Unsolicited,
+}
+
+/// One entry of a completion queue, usually the C struct itself.
+pub trait Record: Send + Sync + Sized + 'static {
+    /// The fabric's part of a completion.
+    type Details: Details;
+    /// How its queues complete.
+    type Discipline: Discipline;
+    /// Whether an unsignalled request always gets a record when it fails. If not, it counts as a
+    /// success only while nothing on its queue has failed.
+    const REPORTS_EVERY_FAILURE: bool;
+
+    /// A record for the device to overwrite.
+    fn blank() -> Self;
+
+    /// What it reports.
+    fn class(&self) -> Class;
+
+    /// The id that the request was staged with. One that is not in flight is ignored.
+    fn id(&self) -> u64;
+
+    /// For a successful receive, how many bytes were placed in its payload.
+    fn received(&self) -> u32;
+
+    /// The number of the [`Route`](super::Route) that it belongs to, if it has one.
+    fn number(&self) -> Option<u32>;
+
+    /// The fabric's part of the completion. `operation` comes from the post, so it can be trusted.
+    fn details(&self, operation: Operation) -> Self::Details;
+}
+
+/// The result of reading a completion queue once.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetched {
+    /// How many records were written. More than the array holds counts as a full array.
+    pub count: usize,
+    /// Every record that was in the queue before the call has now been read.
+    pub drained: bool,
+}

@@ -1,0 +1,155 @@
+//! From the number in a record to its connection.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::chores::Task;
+use super::shared::{Attachment, SharedQueue};
+use super::{Book, Discipline, Ledger, Signal, Until, no_poller};
+use crate::util::lock;
+use crate::{ConnectionId, Result};
+
+pub(super) struct Entry {
+    pub connection: ConnectionId,
+    pub marker: Arc<Signal>,
+    pub shared: Option<Arc<Attachment>>,
+}
+
+/// Ties a queue's or a peer's number to its connection, on one completion queue.
+///
+/// Drop it once the device can make no more records with that number. The number then stays taken
+/// until the poller has read the ones that remain.
+pub struct Route {
+    book: Arc<Book>,
+    number: u32,
+    marker: Arc<Signal>,
+}
+
+impl<D: Discipline> Ledger<D> {
+    /// Routes the records of `number`, which take their receives from `shared` if that is given.
+    ///
+    /// Gives `None` if a predecessor's records with that number may still come. Keep the object that
+    /// has the number while you create another, then destroy it.
+    pub fn open_route(
+        &self,
+        number: u32,
+        connection: ConnectionId,
+        shared: Option<Arc<dyn SharedQueue>>,
+    ) -> Result<Option<Route>> {
+        let shared =
+            shared.map(|queue| Attachment::find_or_make(&self.book, &queue)).transpose()?;
+        let marker = Arc::<Signal>::default();
+        let mut desk = lock(&self.book.desk);
+        if !desk.has_poller {
+            return Err(no_poller());
+        } else if !desk.numbers.insert(number) {
+            return Ok(None);
+        }
+        desk.new_routes.push((number, Entry { connection, marker: marker.clone(), shared }));
+        Ok(Some(Route { book: self.book.clone(), number, marker }))
+    }
+}
+
+impl Route {
+    /// Raised when the poller reads a marker record with this number.
+    pub fn marker(&self) -> &Arc<Signal> {
+        &self.marker
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        // Without a poller nothing is routed, and no route is opened again.
+        drop(self.book.send(Until::Drained, Task::CloseRoute(self.number)));
+    }
+}
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Route").field(&self.number).finish()
+    }
+}
+
+/// One level of a radix tree. It takes no memory while it is empty.
+struct Level<T, const BITS: u32> {
+    children: Vec<Option<T>>,
+    len: usize,
+}
+
+impl<T, const BITS: u32> Default for Level<T, BITS> {
+    fn default() -> Self {
+        Self { children: Vec::new(), len: 0 }
+    }
+}
+
+impl<T, const BITS: u32> Level<T, BITS> {
+    #[inline(always)]
+    fn index(key: u32) -> usize {
+        (key % (1 << BITS)) as usize
+    }
+
+    #[inline(always)]
+    fn get(&self, key: u32) -> Option<&T> {
+        self.children.get(Self::index(key))?.as_ref()
+    }
+
+    fn get_or_insert(&mut self, key: u32, make: impl FnOnce() -> T) -> &mut T {
+        let index = Self::index(key);
+        if self.children.len() <= index {
+            self.children.resize_with(index + 1, || None);
+        }
+        self.len += usize::from(self.children[index].is_none());
+        self.children[index].get_or_insert_with(make)
+    }
+
+    /// Removes the child if `is_spent` says so after changing it.
+    fn remove_if(&mut self, key: u32, is_spent: impl FnOnce(&mut T) -> bool) -> Option<T> {
+        let child = self.children.get_mut(Self::index(key))?.take_if(is_spent)?;
+        self.len -= 1;
+        Some(child)
+    }
+}
+
+/// The poller's own table of routes: three indexings, however many there are.
+#[derive(Default)]
+pub(super) struct Routes(Level<Level<Level<Entry, 8>, 12>, 12>);
+
+impl Routes {
+    #[inline(always)]
+    pub fn get(&self, number: u32) -> Option<&Entry> {
+        self.0.get(number >> 20)?.get(number >> 8)?.get(number)
+    }
+
+    /// Like `get`, but also finds a route that was opened since the last call.
+    #[inline]
+    pub fn find(&mut self, book: &Book, number: Option<u32>) -> Option<&Entry> {
+        let number = number?;
+        if self.get(number).is_none() {
+            self.install_new(book);
+        }
+        self.get(number)
+    }
+
+    #[cold]
+    pub fn install_new(&mut self, book: &Book) {
+        let new_routes = std::mem::take(&mut lock(&book.desk).new_routes);
+        for (number, entry) in new_routes {
+            let middle = self.0.get_or_insert(number >> 20, Level::default);
+            middle.get_or_insert(number >> 8, Level::default).get_or_insert(number, || entry);
+        }
+    }
+
+    pub fn close(&mut self, book: &Book, number: u32) {
+        self.install_new(book);
+        let mut entry = None;
+        self.0.remove_if(number >> 20, |middle| {
+            middle.remove_if(number >> 8, |leaf| {
+                entry = leaf.remove_if(number, |_| true);
+                leaf.len == 0
+            });
+            middle.len == 0
+        });
+        lock(&book.desk).numbers.remove(&number);
+        drop(entry);
+    }
+}

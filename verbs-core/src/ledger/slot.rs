@@ -1,0 +1,194 @@
+//! Request ids, and the slots that they name.
+//!
+//! | Bits of an id | Meaning |
+//! |---|---|
+//! | 0 | not ours: a raw request |
+//! | 1 | plain: one buffer, signalled, after no unsignalled request |
+//! | 2 | in a shared receive queue's own table |
+//! | 3..7 | the operation, never zero |
+//! | 7..30 | the slot's byte offset in its table |
+//! | 30..64 | the generation |
+//!
+//! A busy slot's `state` is its request's id. A free slot's is the last id without its low seven
+//! bits. The poster owns a free slot and the poller a busy one, and each hands it over with a
+//! release store of `state`, so neither needs a lock or a read-modify-write.
+
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Anchor;
+use super::lane::Lane;
+use crate::buffer::Header;
+use crate::{Buffer, ConnectionId, Operation, Pages, Payload, Result};
+
+pub(super) const RAW: u64 = 1;
+pub(super) const PLAIN: u64 = 2;
+pub(super) const SHARED: u64 = 4;
+pub(super) const RECEIVE: u64 = operation_bits(Operation::Receive);
+pub(super) const GENERATION: u64 = 1 << 30;
+const OPERATION: u64 = 0x78;
+const FLAGS: u64 = 0x7f;
+
+/// An id that names no request.
+pub const NO_ID: u64 = 0;
+
+/// The id for a request posted beside the ledger. Its completion has the low 63 bits of `tag`.
+pub const fn raw_id(tag: u64) -> u64 {
+    tag << 1 | RAW
+}
+
+/// A small number that no other request of the same ledger has while this one is in flight.
+#[inline]
+pub const fn slot_index(id: u64) -> usize {
+    (id % GENERATION) as usize / size_of::<Slot>()
+}
+
+#[inline(always)]
+pub(super) const fn operation_bits(operation: Operation) -> u64 {
+    (operation as u64) << 3 & OPERATION
+}
+
+/// The operation of a staged request.
+#[inline(always)]
+pub(super) fn operation_of(id: u64) -> Operation {
+    match (id & OPERATION) >> 3 {
+        1 => Operation::Send,
+        2 => Operation::Write,
+        3 => Operation::Read,
+        4 => Operation::CompareSwap,
+        5 => Operation::FetchAdd,
+        6 => Operation::Bind,
+        7 => Operation::Invalidate,
+        _ => Operation::Receive,
+    }
+}
+
+#[inline(always)]
+pub(super) fn is_busy(state: u64) -> bool {
+    state & FLAGS != 0
+}
+
+/// Reached only through raw pointers, field by field, because its fields have different owners.
+#[repr(C, align(128))]
+pub(super) struct Slot {
+    pub state: AtomicU64,
+    /// `next` and `lane` are fixed while a queue has the slot.
+    pub next: *mut Slot,
+    pub lane: *const Lane,
+    pub tag: u64,
+    /// A plain request's payload.
+    pub buffer: *mut Header,
+    /// `peer` and `keep` are not set for a plain request of an `InOrder` queue.
+    pub peer: ConnectionId,
+    pub keep: MaybeUninit<[Option<Anchor>; 2]>,
+    /// The rest is set only for a request that is not plain.
+    pub payload: MaybeUninit<Payload>,
+    /// The unsignalled request just before this one, and how many there are in a row.
+    pub previous: u64,
+    pub run: u32,
+    pub len: u32,
+}
+
+const _: () = assert!(size_of::<Slot>() as u64 == FLAGS + 1);
+
+/// What a slot held.
+pub(super) struct Contents {
+    pub payload: Payload,
+    pub tag: u64,
+    pub peer: ConnectionId,
+    pub keep: [Option<Anchor>; 2],
+    pub previous: u64,
+    pub run: u32,
+    pub len: u32,
+}
+
+impl Slot {
+    /// Empties a slot, which stays busy until [`Slot::free`].
+    ///
+    /// # Safety
+    ///
+    /// The slot must hold request `id`, which no device uses any more, and be the caller's alone.
+    /// `in_order` must be its queue's discipline.
+    #[inline(always)]
+    pub unsafe fn take(slot: *mut Self, id: u64, in_order: bool) -> Contents {
+        // SAFETY: the id's flags and the discipline say which fields staging has set.
+        unsafe {
+            let (peer, keep) = match id & PLAIN != 0 && in_order {
+                true => (ConnectionId::NONE, [None, None]),
+                false => ((*slot).peer, (*slot).keep.assume_init_read()),
+            };
+            let (payload, previous, run, len) = if id & PLAIN != 0 {
+                let buffer = Buffer::from_raw(NonNull::new_unchecked((*slot).buffer));
+                let len = buffer.len() as u32;
+                (Payload::Buffer(buffer), NO_ID, 0, len)
+            } else {
+                ((*slot).payload.assume_init_read(), (*slot).previous, (*slot).run, (*slot).len)
+            };
+            Contents { payload, tag: (*slot).tag, peer, keep, previous, run, len }
+        }
+    }
+
+    /// Hands an emptied slot back to the poster, who may then free its lane too.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be the caller's, and have held request `id`.
+    #[inline(always)]
+    pub unsafe fn free(slot: *mut Self, id: u64) {
+        // SAFETY: the slot is in a live table.
+        unsafe { (*slot).state.store(id & !FLAGS, Ordering::Release) }
+    }
+}
+
+/// A power of two of slots, in pages that cost nothing until they are used.
+pub(super) struct Table {
+    pages: Pages,
+}
+
+/// Finds slots in a [`Table`], which must outlive it.
+#[derive(Clone, Copy)]
+pub(super) struct Finder {
+    base: *mut Slot,
+    mask: u64,
+}
+
+// SAFETY: it is only an address; each use says why the slot is the user's.
+unsafe impl Send for Finder {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Finder {}
+
+impl Table {
+    pub fn new(slots: usize) -> Result<Self> {
+        Ok(Self { pages: Pages::new(slots.next_power_of_two() * size_of::<Slot>())? })
+    }
+
+    pub fn len(&self) -> usize {
+        self.pages.size() / size_of::<Slot>()
+    }
+
+    pub fn finder(&self) -> Finder {
+        let mask = (self.pages.size() - size_of::<Slot>()) as u64;
+        Finder { base: self.pages.start().as_ptr().cast(), mask }
+    }
+}
+
+impl Finder {
+    /// Some slot of the table, whatever `id` is.
+    #[inline(always)]
+    pub fn slot(self, id: u64) -> *mut Slot {
+        self.base.wrapping_byte_add((id & self.mask) as usize)
+    }
+
+    /// The slot that holds request `id`, if it is in flight.
+    ///
+    /// # Safety
+    ///
+    /// The table must be alive.
+    #[inline(always)]
+    pub unsafe fn busy_slot(self, id: u64) -> Option<*mut Slot> {
+        let slot = self.slot(id);
+        // SAFETY: the mask keeps the slot within the table, and `state` is always valid.
+        (is_busy(id) && unsafe { (*slot).state.load(Ordering::Acquire) } == id).then_some(slot)
+    }
+}
