@@ -29,9 +29,8 @@ macro_rules! aliases {
             pub const $alias: $kind = $kind::$original;
         )*)*
 
-        #[cfg(test)]
-        #[allow(dead_code)]
-        mod listed {
+        #[cfg(all(test, feature = "verify-headers"))]
+        pub(crate) mod listed {
             rdma_sys_support::constants! { $($($alias = super::$alias.0,)*)* }
         }
     };

@@ -28,6 +28,8 @@ mod aliases;
 mod generated;
 mod inline;
 mod load;
+#[cfg(all(test, feature = "verify-headers"))]
+mod verify;
 
 pub use aliases::*;
 pub use generated::functions::{CmFunctions, CmLibrary, Functions, Library};

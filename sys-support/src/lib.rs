@@ -3,6 +3,8 @@
 pub mod errno;
 mod layout;
 mod load;
+#[cfg(feature = "probe")]
+pub mod probe;
 mod racy;
 mod table;
 
