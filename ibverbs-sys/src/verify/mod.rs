@@ -1,7 +1,7 @@
 //! Compares the bindings with the installed headers and libraries.
 
 // The tests hand C only the objects that `Fake` keeps alive, and addresses that nothing follows.
-#![allow(clippy::undocumented_unsafe_blocks)]
+#![allow(clippy::undocumented_unsafe_blocks, clippy::needless_update)]
 
 mod cm;
 mod fake;
