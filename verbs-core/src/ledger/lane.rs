@@ -120,6 +120,13 @@ impl Ring {
         self.slots().filter(|&(_, state)| is_busy(state)).count()
     }
 
+    /// The ids of the requests in flight that have `tag`. Only the poster may call it.
+    pub fn ids_with_tag(&self, tag: u64) -> Vec<u64> {
+        // SAFETY: only the poster writes a tag, and it has done so for a busy slot.
+        let found = self.slots().filter(|&(slot, id)| is_busy(id) && unsafe { (*slot).tag } == tag);
+        found.map(|(_, id)| id).collect()
+    }
+
     /// Empties every busy slot, starting at `first`, and gives each request's id and contents.
     ///
     /// # Safety

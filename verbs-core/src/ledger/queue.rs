@@ -104,6 +104,11 @@ impl<D: Discipline> WorkQueue<D> {
         })
     }
 
+    /// The ids of the requests with `tag` that have not been polled yet. This walks the ring.
+    pub fn ids_with_tag(&self, tag: u64) -> Vec<u64> {
+        self.ring.as_ref().map(|ring| ring.ids_with_tag(tag)).unwrap_or_default()
+    }
+
     /// The fast path: stages a signalled send, write or receive of one buffer whose first domain is
     /// the queue's. Gives anything else back untouched, for [`stage`](Self::stage).
     #[inline(always)]

@@ -1,7 +1,7 @@
 //! What a fabric tells the ledger about its completion records.
 
-use crate::Operation;
 use crate::completion::Details;
+use crate::{ConnectionId, Operation};
 
 /// How a fabric's queues give their slots back.
 pub trait Discipline: sealed::Sealed + Send + Sync + 'static {
@@ -71,6 +71,12 @@ pub trait Record: Send + Sync + Sized + 'static {
 
     /// The number of the [`Route`](super::Route) that it belongs to, if it has one.
     fn number(&self) -> Option<u32>;
+
+    /// Its connection, if the fabric has found that already. No route is consulted then.
+    #[inline(always)]
+    fn connection(&self) -> Option<ConnectionId> {
+        None
+    }
 
     /// The fabric's part of the completion. `operation` comes from the post, so it can be trusted.
     fn details(&self, operation: Operation) -> Self::Details;

@@ -50,7 +50,10 @@ impl<R: Record> Clerk<R> {
             let owner = (*lane).owner;
             let connection = match Self::IN_ORDER {
                 true => owner,
-                false if (*lane).routed => self.routes.get(record.number()?)?.connection,
+                false if (*lane).routed => match record.connection() {
+                    Some(connection) => connection,
+                    None => self.routes.get(record.number()?)?.connection,
+                },
                 false if (*slot).peer == ConnectionId::NONE => owner,
                 false => (*slot).peer,
             };
@@ -189,6 +192,9 @@ impl<R: Record> Clerk<R> {
     }
 
     fn connection_of(&mut self, record: &R) -> ConnectionId {
+        if let Some(connection) = record.connection() {
+            return connection;
+        }
         let route = self.routes.find(&self.book, record.number());
         route.map_or(ConnectionId::NONE, |route| route.connection)
     }
