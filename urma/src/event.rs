@@ -1,0 +1,129 @@
+//! Asynchronous events: what happens to a device or a queue outside any request.
+
+use std::time::Duration;
+
+use rdma_sys_support::errno;
+use verbs_core::provider::{Deadline, lock, wait_readable};
+
+use crate::call::failure;
+use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
+
+/// Something that happened to a device or one of its objects. It is already acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "urma_async_event_t")]
+pub enum Event {
+    /// The completion queue with this number has failed, and its queues with it.
+    CompletionQueueFailed(u32),
+    /// A jetty has failed. Close it to get its buffers back.
+    JettyFailed(ConnectionId),
+    /// A send queue has failed. Close it to get its buffers back.
+    SendQueueFailed(ConnectionId),
+    /// A receive queue has failed. A jetty's own receive queue has the jetty's id.
+    ReceiveQueueFailed(ConnectionId),
+    /// A receive queue has fallen below its [limit](crate::ReceiveQueue::set_limit).
+    ReceiveQueueLow(ConnectionId),
+    /// The group with this number has failed.
+    GroupFailed(u32),
+    /// This port carries traffic again.
+    PortActive(u32),
+    /// This port has lost its link.
+    PortDown(u32),
+    /// The EID at this index of the device's table has changed.
+    EidChanged(u32),
+    /// The device has failed. Close everything.
+    DeviceFatal,
+    /// An event of a type that this release does not know.
+    Other(u32),
+}
+
+impl Context {
+    /// Gives the next event, or `None` if `timeout` passes first. `None` waits without end.
+    #[doc(alias = "urma_get_async_event")]
+    pub fn next_event(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        let deadline = Deadline::after(timeout);
+        let fd = self.event_fd().ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, "next_event", "the device reports no events")
+        })?;
+        while wait_readable(fd, deadline)? {
+            let _alone = lock(&self.0.event_reader);
+            // Bonding reads uninitialised memory if it is asked when there is no event.
+            if wait_readable(fd, Deadline::after(Some(Duration::ZERO)))?
+                && let Some(event) = self.read_event()?
+            {
+                return Ok(Some(event));
+            }
+            if deadline.has_passed() {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    fn read_event(&self) -> Result<Option<Event>> {
+        let mut raw = sys::urma_async_event_t::default();
+        // SAFETY: the context is live.
+        match errno::capture(|| unsafe {
+            self.library().urma_get_async_event(self.as_raw(), &mut raw)
+        }) {
+            (sys::URMA_SUCCESS, _) => {}
+            // liburma consumes the events of an entity-level reset, and reports them as failures.
+            (sys::URMA_FAIL, 0 | libc::EAGAIN | libc::EINTR) => return Ok(None),
+            (sys::URMA_FAIL, errno) => return Err(Error::os("urma_get_async_event", errno)),
+            (code, _) => return Err(failure("urma_get_async_event", code)),
+        }
+        // SAFETY: deleting the event's object waits for the acknowledgement, which is given once.
+        unsafe {
+            let event = self.interpret(&raw);
+            self.library().urma_ack_async_event(&mut raw);
+            Ok(Some(event))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The event must be liburma's, and not yet acknowledged.
+    unsafe fn interpret(&self, raw: &sys::urma_async_event_t) -> Event {
+        // SAFETY: the union was zeroed, and its members are plain addresses and integers.
+        let (address, number) = unsafe { (raw.element.jetty.addr(), raw.element.port_id) };
+        let id = lock(&self.0.subjects).get(&address).copied().unwrap_or(ConnectionId::NONE);
+        match raw.event_type {
+            // SAFETY: the type says which object the event names, and it is still live.
+            sys::URMA_EVENT_JFC_ERR if address != 0 => unsafe {
+                Event::CompletionQueueFailed((*raw.element.jfc).jfc_id.id)
+            },
+            // SAFETY: as above.
+            sys::URMA_EVENT_JETTY_GRP_ERR if address != 0 => unsafe {
+                Event::GroupFailed((*raw.element.jetty_grp).jetty_grp_id.id)
+            },
+            sys::URMA_EVENT_JETTY_ERR => Event::JettyFailed(id),
+            sys::URMA_EVENT_JFS_ERR => Event::SendQueueFailed(id),
+            sys::URMA_EVENT_JFR_ERR => Event::ReceiveQueueFailed(id),
+            sys::URMA_EVENT_JFR_LIMIT | sys::URMA_EVENT_JETTY_LIMIT => Event::ReceiveQueueLow(id),
+            sys::URMA_EVENT_PORT_ACTIVE => Event::PortActive(number),
+            sys::URMA_EVENT_PORT_DOWN => Event::PortDown(number),
+            sys::URMA_EVENT_EID_CHANGE => Event::EidChanged(number),
+            sys::URMA_EVENT_DEV_FATAL => Event::DeviceFatal,
+            other => Event::Other(other.0),
+        }
+    }
+}
+
+/// Lets events name a queue by its connection. Drop it before the queue's handle is freed.
+pub(crate) struct Subject {
+    context: Context,
+    address: usize,
+}
+
+impl Subject {
+    pub fn new<T>(context: &Context, handle: *mut T, id: ConnectionId) -> Self {
+        lock(&context.0.subjects).insert(handle.addr(), id);
+        Self { context: context.clone(), address: handle.addr() }
+    }
+}
+
+impl Drop for Subject {
+    fn drop(&mut self) {
+        lock(&self.context.0.subjects).remove(&self.address);
+    }
+}
