@@ -1,0 +1,208 @@
+//! The two devices that a case runs on.
+
+use std::cell::RefCell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::*;
+
+/// How long something that must happen may take, under emulation on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// How long Soft-RoCE is watched for something that must not happen.
+const WATCH: Duration = Duration::from_millis(60);
+
+enum Backend {
+    /// Cases take turns, since they share the devices and the locked-memory account.
+    SoftRoce(#[allow(dead_code)] MutexGuard<'static, ()>),
+}
+
+pub struct Bench {
+    pub lib: Library,
+    pub cm: CmLibrary,
+    pub a: Node,
+    pub b: Node,
+    /// Those that no case has destroyed or disowned.
+    pub(super) queue_pairs: RefCell<Vec<*mut ibv_qp>>,
+    backend: Backend,
+}
+
+/// An open device with a protection domain.
+#[derive(Clone, Copy)]
+pub struct Node {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+    pub gid: ibv_gid,
+    pub gid_index: u8,
+}
+
+impl Node {
+    pub fn open(lib: &Library, index: usize) -> Self {
+        unsafe {
+            let mut count = 0;
+            let list = created(lib.ibv_get_device_list(&mut count));
+            assert!(index < count as usize, "two devices are needed");
+            let context = created(lib.ibv_open_device(*list.add(index)));
+            lib.ibv_free_device_list(list);
+            set_nonblocking((*context).async_fd);
+            let mut gids = (0..4).map(|gid_index| {
+                let mut gid = ibv_gid::default();
+                assert_eq!(lib.ibv_query_gid(context, 1, gid_index.into(), &mut gid), 0);
+                (gid_index, gid)
+            });
+            let is_ipv4 = |(_, gid): &(u8, ibv_gid)| gid.raw[10..12] == [0xff, 0xff];
+            let (gid_index, gid) = gids.find(is_ipv4).expect("an IPv4 GID");
+            Self { context, pd: created(lib.ibv_alloc_pd(context)), gid, gid_index }
+        }
+    }
+
+    pub fn path_to(&self, peer: &Self) -> ibv_ah_attr {
+        let (dgid, sgid_index) = (peer.gid, self.gid_index);
+        let grh = ibv_global_route { dgid, sgid_index, hop_limit: 64, ..Default::default() };
+        ibv_ah_attr { grh, is_global: 1, port_num: 1, ..Default::default() }
+    }
+}
+
+impl Bench {
+    pub fn softroce() -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        Self::new(CmLibrary::load().unwrap(), Backend::SoftRoce(turn))
+    }
+
+    fn new(cm: CmLibrary, backend: Backend) -> Self {
+        let lib = cm.verbs().unwrap().clone();
+        let (a, b) = (Node::open(&lib, 0), Node::open(&lib, 1));
+        Self { lib, cm, a, b, queue_pairs: RefCell::default(), backend }
+    }
+
+    /// Tries until there is a result.
+    #[track_caller]
+    pub fn eventually<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> T {
+        let start = Instant::now();
+        loop {
+            if let Some(result) = attempt() {
+                return result;
+            }
+            assert!(start.elapsed() < PATIENCE, "it never happened");
+            std::thread::yield_now();
+        }
+    }
+
+    /// Gives the devices time to do what they should not, before a case asserts that they did not.
+    pub fn watch(&self) {
+        self.watch_for(WATCH);
+    }
+
+    pub fn watch_for(&self, time: Duration) {
+        match &self.backend {
+            Backend::SoftRoce(_) => std::thread::sleep(time),
+        }
+    }
+
+    /// Runs `body` as an unprivileged user who may lock `bytes` of memory.
+    pub fn with_locked_memory_limit(&self, bytes: usize, body: impl FnOnce()) {
+        struct Restore(libc::rlimit);
+        // The raw call changes only this thread.
+        fn become_user(uid: libc::uid_t) {
+            assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, -1, uid, -1) }, 0);
+        }
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                become_user(0);
+                unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &self.0) };
+            }
+        }
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+        let _restore = Restore(limit);
+        // What earlier cases left registered is still on the process's account.
+        limit.rlim_cur = if bytes == 0 { 0 } else { (bytes + pinned_bytes()) as u64 };
+        limit.rlim_max = limit.rlim_max.max(limit.rlim_cur);
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) }, 0);
+        become_user(65534);
+        body();
+    }
+
+    pub fn cq(&self, node: Node, entries: i32, channel: *mut ibv_comp_channel) -> *mut ibv_cq {
+        created(unsafe { self.lib.ibv_create_cq(node.context, entries, null_mut(), channel, 0) })
+    }
+
+    /// A non-blocking completion channel.
+    pub fn channel(&self, node: Node) -> *mut ibv_comp_channel {
+        let channel = created(unsafe { self.lib.ibv_create_comp_channel(node.context) }.unwrap());
+        set_nonblocking(unsafe { (*channel).fd });
+        channel
+    }
+
+    /// A shared receive queue on B, and its real depth.
+    pub fn srq(&self, max_wr: u32) -> (*mut ibv_srq, u32) {
+        let attr = ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 };
+        let mut init = ibv_srq_init_attr { srq_context: null_mut(), attr };
+        let srq = created(unsafe { self.lib.ibv_create_srq(self.b.pd, &mut init) }.unwrap());
+        (srq, init.attr.max_wr)
+    }
+
+    /// Fetches an asynchronous event, if one is queued, and does not acknowledge it.
+    pub fn fetch_event(&self, node: Node) -> Option<ibv_async_event> {
+        let mut event = ibv_async_event::default();
+        (unsafe { self.lib.ibv_get_async_event(node.context, &mut event) } == Ok(0))
+            .then_some(event)
+    }
+
+    /// All asynchronous events that have come, or come while watching.
+    pub fn events(&self, node: Node) -> Vec<ibv_event_type> {
+        self.watch();
+        std::iter::from_fn(|| self.next_event(node)).collect()
+    }
+
+    /// Waits for exactly these events.
+    #[track_caller]
+    pub fn expect_events(&self, node: Node, expected: &[ibv_event_type]) {
+        let mut seen: Vec<_> =
+            expected.iter().map(|_| self.eventually(|| self.next_event(node))).collect();
+        seen.extend(self.events(node));
+        assert_eq!(seen, expected);
+    }
+
+    fn next_event(&self, node: Node) -> Option<ibv_event_type> {
+        let mut event = self.fetch_event(node)?;
+        unsafe { self.lib.ibv_ack_async_event(&mut event) }.unwrap();
+        Some(event.event_type)
+    }
+
+    pub fn pair(&self) -> (End<'_>, End<'_>) {
+        self.pair_with(Setup::default())
+    }
+
+    /// Two connected queue pairs in RTS.
+    pub fn pair_with(&self, setup: Setup) -> (End<'_>, End<'_>) {
+        let (a, b) = self.unconnected(setup);
+        a.connect(&b, RTS);
+        b.connect(&a, RTS);
+        (a, b)
+    }
+
+    /// Two queue pairs in RESET. Only B's gets the setup's shared queue and channel.
+    pub fn unconnected(&self, setup: Setup) -> (End<'_>, End<'_>) {
+        let sender = Setup { srq: null_mut(), channel: null_mut(), cq_entries: 255, ..setup };
+        (End::new(self, self.a, sender), End::new(self, self.b, setup))
+    }
+}
+
+fn pinned_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with("VmPin:")).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        // Left alone, they would go on retrying. After a failure an event may be unacknowledged.
+        for qp in self.queue_pairs.take().into_iter().filter(|_| !std::thread::panicking()) {
+            unsafe { self.lib.ibv_destroy_qp(qp) };
+        }
+        for node in [self.a, self.b] {
+            unsafe { self.lib.ibv_close_device(node.context) };
+        }
+    }
+}
