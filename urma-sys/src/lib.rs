@@ -37,6 +37,7 @@ mod flags;
 mod functions;
 mod generation;
 mod library;
+pub mod provider;
 mod records;
 #[cfg(all(test, feature = "verify-headers"))]
 mod verify;
