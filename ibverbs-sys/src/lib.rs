@@ -28,6 +28,7 @@ mod aliases;
 mod generated;
 mod inline;
 mod load;
+pub mod socket_address;
 #[cfg(all(test, feature = "verify-headers"))]
 mod verify;
 

@@ -24,6 +24,7 @@
 /// unsafe {
 ///     let library = Library::load_from("libc.so.6")?;
 ///     assert_eq!(library.abs(-3), 3);
+///     assert!(library.functions().address_of("abs").is_some());
 ///     assert!(library.no_such_function().unwrap_err().to_string().contains("libc6"));
 /// }
 /// # Ok::<(), rdma_sys_support::LoadError>(())
@@ -57,6 +58,17 @@ macro_rules! function_table {
                 #[doc = concat!("`", stringify!($o), "`, which a library may lack.")]
                 pub $o: Option<unsafe extern "C" fn($($o_ty),*) $(-> $o_ret)?>,
             )*
+        }
+
+        impl $table {
+            /// The address of the function with this C name, if the table has it.
+            pub fn address_of(&self, name: &str) -> Option<*const ::std::ffi::c_void> {
+                match name {
+                    $(stringify!($r) => self.$r.map(|function| function as _),)*
+                    $(stringify!($o) => self.$o.map(|function| function as _),)*
+                    _ => None,
+                }
+            }
         }
 
         $(#[$library_meta])*
