@@ -1,0 +1,172 @@
+//! The path of a connection, and the attributes that take its queue pair from state to state.
+
+use std::net::Ipv6Addr;
+
+use ibverbs_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state as QpState, *};
+use libc::EINVAL;
+
+use super::devices::PORT;
+use super::state::{Phase, State};
+use super::{Key, Outcome, succeeded};
+
+/// What Linux uses on RoCE: half a second for each try.
+const ACK_TIMEOUT: u8 = 17;
+const HOP_LIMIT: u8 = 64;
+
+/// What a connecting queue pair goes through. INIT comes again because the rights are known by now.
+pub(super) const CONNECTING: [QpState; 3] =
+    [QpState::IBV_QPS_INIT, QpState::IBV_QPS_RTR, QpState::IBV_QPS_RTS];
+
+fn to_gid(address: Ipv6Addr) -> ibv_gid {
+    ibv_gid { raw: address.octets() }
+}
+
+impl State {
+    pub fn address_vector(&self, key: Key, gid: Ipv6Addr, lid: u16) -> Outcome<ibv_ah_attr> {
+        let id = self.id(key)?;
+        let grh = ibv_global_route {
+            dgid: to_gid(gid),
+            sgid_index: id.place.ok_or(EINVAL)?.gid_index,
+            hop_limit: HOP_LIMIT,
+            traffic_class: id.type_of_service,
+            flow_label: 0,
+        };
+        let is_global = (gid.is_multicast() || !self.device_of(key)?.is_infiniband).into();
+        Ok(ibv_ah_attr { grh, dlid: lid, is_global, port_num: PORT, ..Default::default() })
+    }
+
+    pub fn path_to_peer(&self, key: Key) -> Outcome<(ibv_ah_attr, ibv_mtu)> {
+        let place = self.id(key)?.remote_place.ok_or(EINVAL)?;
+        let peer = &self.devices()?.all[place.device];
+        let mtu = ibv_mtu(self.device_of(key)?.mtu.0.min(peer.mtu.0));
+        Ok((self.address_vector(key, place.gid, peer.lid)?, mtu))
+    }
+
+    /// Brings the program's record of an identifier up to date.
+    pub fn publish(&self, key: Key) -> Outcome {
+        let id = self.id(key)?;
+        let record = id.record.as_ptr();
+        // SAFETY: the record is live, and these fields are the library's to write.
+        unsafe {
+            let raw = &raw mut (*record).id;
+            if let Some(channel) = self.channels.get(&id.channel) {
+                (*raw).channel = channel.record.as_ptr();
+            }
+            let addresses = &raw mut (*raw).route.addr;
+            if let Some(local) = id.local {
+                (*addresses).__bindgen_anon_1.src_storage = socket_address::to_c(local);
+            }
+            if let Some(remote) = id.remote {
+                (*addresses).__bindgen_anon_2.dst_storage = socket_address::to_c(remote);
+            }
+            let (Some(place), Ok(device)) = (id.place, self.device_of(key)) else { return Ok(()) };
+            ((*raw).verbs, (*raw).port_num) = (device.context, PORT);
+            if (*raw).pd.is_null() {
+                (*raw).pd = device.pd;
+            }
+            let (sgid, pkey) = (to_gid(place.gid), 0xffff);
+            let dgid = id.remote_place.map(|place| to_gid(place.gid)).unwrap_or_default();
+            (*addresses).addr.ibaddr = rdma_ib_addr { sgid, dgid, pkey };
+            let is_routed = id.phase != Phase::AddressResolved && !device.is_iwarp;
+            if let (true, Ok((vector, mtu))) = (is_routed, self.path_to_peer(key)) {
+                (*record).path = ibv_sa_path_rec {
+                    sgid,
+                    dgid,
+                    pkey,
+                    slid: device.lid.to_be(),
+                    dlid: vector.dlid.to_be(),
+                    hop_limit: HOP_LIMIT,
+                    traffic_class: id.type_of_service,
+                    reversible: 1,
+                    numb_path: 1,
+                    mtu: mtu.0 as u8,
+                    packet_life_time: ACK_TIMEOUT - 1,
+                    ..Default::default()
+                };
+                ((*raw).route.path_rec, (*raw).route.num_paths) = (&raw mut (*record).path, 1);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn attributes(&self, key: Key, qp_state: QpState) -> Outcome<(ibv_qp_attr, Mask)> {
+        use Phase::*;
+        use ibv_access_flags as Access;
+        let (id, device) = (self.id(key)?, self.device_of(key)?);
+        let (ours, theirs) = (&id.ours, &id.theirs);
+        let mut attr = ibv_qp_attr { qp_state, port_num: PORT, ..Default::default() };
+        let port = Mask::IBV_QP_STATE | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT;
+        if id.is_datagram() {
+            attr.qkey = RDMA_UDP_QKEY;
+            return Ok((attr, port | Mask::IBV_QP_QKEY));
+        }
+        // The later of the two offers settles the depths.
+        let (responder_resources, initiator_depth) = match id.phase {
+            DisconnectSent | DisconnectReceived | Disconnected | Finished => return Err(EINVAL),
+            phase if phase == RequestSent || (id.is_passive && phase != RequestReceived) => {
+                (ours.responder_resources, ours.initiator_depth)
+            }
+            _ => (theirs.initiator_depth, theirs.responder_resources),
+        };
+        let knows_peer =
+            matches!(id.phase, RequestReceived | ReplySent | ReplyReceived | Established);
+        let reliable = |mask| if id.qp_type == ibv_qp_type::IBV_QPT_RC { mask } else { Mask(0) };
+        let mask = match qp_state {
+            QpState::IBV_QPS_INIT => {
+                let reads = Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_ATOMIC;
+                if id.route.is_some() {
+                    let reads = if responder_resources > 0 { reads.0 } else { 0 };
+                    attr.qp_access_flags = Access::IBV_ACCESS_REMOTE_WRITE.0 | reads;
+                }
+                port | Mask::IBV_QP_ACCESS_FLAGS
+            }
+            QpState::IBV_QPS_RTR if knows_peer => {
+                (attr.ah_attr, attr.path_mtu) = self.path_to_peer(key)?;
+                (attr.dest_qp_num, attr.rq_psn) = (theirs.qp_num, theirs.psn);
+                attr.max_dest_rd_atomic = responder_resources.min(device.max_responder_resources);
+                let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
+                let limits = Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+                path | Mask::IBV_QP_RQ_PSN | reliable(limits)
+            }
+            QpState::IBV_QPS_RTS if knows_peer => {
+                (attr.sq_psn, attr.timeout) = (ours.psn, id.ack_timeout.unwrap_or(ACK_TIMEOUT));
+                attr.retry_cnt = if id.is_passive { theirs.retry_count } else { ours.retry_count };
+                // iWARP cannot ask a sender to try again.
+                attr.rnr_retry = if device.is_iwarp { 0 } else { theirs.rnr_retry_count };
+                attr.max_rd_atomic = initiator_depth.min(device.max_initiator_depth);
+                let retries =
+                    Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+                Mask::IBV_QP_SQ_PSN | reliable(retries | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
+            }
+            _ => return Err(EINVAL),
+        };
+        Ok((attr, mask | Mask::IBV_QP_STATE))
+    }
+
+    /// Applies a transition, if the program has not destroyed the queue pair.
+    fn drive(&self, key: Key, (mut attr, mask): (ibv_qp_attr, Mask)) -> Outcome {
+        let (id, verbs) = (self.id(key)?, self.host.verbs().ok_or(libc::ENODEV)?);
+        let qp =
+            self.host.queue_pair(id.place.ok_or(EINVAL)?.device, id.ours.qp_num).ok_or(EINVAL)?;
+        // SAFETY: the mock gave out the queue pair, and checks that it is still alive.
+        unsafe {
+            let is_past = (*qp).state.0 > attr.qp_state.0;
+            if is_past || ((*qp).state == attr.qp_state && attr.qp_state != QpState::IBV_QPS_INIT) {
+                return Ok(());
+            }
+            succeeded(verbs.ibv_modify_qp(qp, &mut attr, mask.0 as i32))
+        }
+    }
+
+    /// On iWARP the driver moves the queue pair, which it knows by number.
+    pub fn start_iwarp_queue_pair(&self, key: Key) -> Outcome {
+        CONNECTING.into_iter().try_for_each(|state| self.drive(key, self.attributes(key, state)?))
+    }
+
+    pub fn stop_iwarp_queue_pair(&self, key: Key) {
+        if self.is_iwarp(key) {
+            let attr = ibv_qp_attr { qp_state: QpState::IBV_QPS_ERR, ..Default::default() };
+            _ = self.drive(key, (attr, Mask::IBV_QP_STATE));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Channels, and fetching and acknowledging their events.
+
+use std::ptr::null_mut;
+use std::sync::{MutexGuard, PoisonError};
+use std::time::Duration;
+
+use ibverbs_sys::{rdma_cm_event_type as Type, *};
+use libc::EINVAL;
+
+use super::super::handle::{self, Handle};
+use super::super::state::{Event, EventRecord, State};
+use super::{Call, IdCall, Key, Misuse, Outcome};
+
+/// How long another thread may take to acknowledge an event before the wait counts as a hang.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+impl Call<'_> {
+    pub fn create_event_channel(self) -> Outcome<*mut rdma_event_channel> {
+        let mut state = self.state();
+        let key = state.create_channel()?;
+        Ok(state.channels[&key].record.as_ptr())
+    }
+
+    fn require_channel(&self, key: Key) -> Outcome<Key> {
+        if !self.state().channels.contains_key(&key) {
+            return self
+                .refuse(Misuse::DeadHandle, format!("event channel {key} has been destroyed"));
+        }
+        Ok(key)
+    }
+
+    pub fn optional_channel(&self, channel: *mut rdma_event_channel) -> Outcome<Option<Key>> {
+        match handle::owner(channel) {
+            _ if channel.is_null() => Ok(None),
+            Some((manager, key)) if std::sync::Arc::ptr_eq(&manager, self.manager) => {
+                self.require_channel(key).map(Some)
+            }
+            _ => self.refuse(Misuse::WouldCrash, "the event channel is not this fabric's"),
+        }
+    }
+
+    /// Closing the descriptor makes the kernel destroy the channel's identifiers.
+    pub fn destroy_event_channel(self, key: Key) -> Outcome {
+        self.require_channel(key)?;
+        let mut state = self.state();
+        let users = state.ids.iter().filter(|(_, id)| id.channel == key && id.is_known);
+        for id in users.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.report(
+                Misuse::WrongOrder,
+                format!("event channel {key} still has rdma_cm_id {id}"),
+            );
+            state.destroy_id(id);
+        }
+        state.destroy_channel(key);
+        Ok(())
+    }
+
+    pub fn get_cm_event(self, channel: Key) -> Outcome<*mut rdma_cm_event> {
+        self.require_channel(channel)?;
+        loop {
+            let mut state = self.state();
+            state.expire();
+            let channel = state.channels.get_mut(&channel).ok_or(libc::EBADF)?;
+            match channel.pop() {
+                Some(event) => return self.hand_out(&mut state, event),
+                None => {
+                    let bell = channel.bell.clone();
+                    drop(state);
+                    bell.wait()?;
+                }
+            }
+        }
+    }
+
+    /// Does the library's share of an event's work, and makes its record.
+    fn hand_out(self, state: &mut State, mut event: Event) -> Outcome<*mut rdma_cm_event> {
+        let id = IdCall { call: self, key: event.id, raw: state.id(event.id)?.raw() };
+        let mut record = rdma_cm_event { id: id.raw, ..Default::default() };
+        if let Some(listener) = event.listener {
+            record.listen_id = state.id(listener)?.raw();
+            // SAFETY: both identifiers are live.
+            unsafe { (*id.raw).context = (*record.listen_id).context };
+            if state.id(listener)?.is_synchronous {
+                state.migrate(id.key, None)?;
+            }
+            state.id_mut(id.key)?.is_known = true;
+        }
+        state.publish(id.key)?;
+        // SAFETY: the identifier is live.
+        let has_queue_pair = !unsafe { (*id.raw).qp }.is_null();
+        match event.kind {
+            Type::RDMA_CM_EVENT_CONNECT_RESPONSE if has_queue_pair => {
+                (event.kind, event.status) = match id.answer_response(state) {
+                    Ok(()) => (Type::RDMA_CM_EVENT_ESTABLISHED, 0),
+                    Err(_) => (Type::RDMA_CM_EVENT_CONNECT_ERROR, -1),
+                };
+            }
+            Type::RDMA_CM_EVENT_REJECTED => _ = id.fail_queue_pair(),
+            _ => {}
+        }
+        let offer = &event.offer;
+        if let Some(group) = event.group {
+            match id.enter_group(state, group) {
+                Ok(parameters) => record.param.ud = parameters,
+                Err(errno) => {
+                    (event.kind, event.status) = (Type::RDMA_CM_EVENT_MULTICAST_ERROR, -errno)
+                }
+            }
+        } else if !state.id(id.key)?.is_datagram() {
+            record.param.conn = rdma_conn_param {
+                responder_resources: offer.initiator_depth,
+                initiator_depth: offer.responder_resources,
+                flow_control: offer.flow_control,
+                retry_count: if event.listener.is_some() { offer.retry_count } else { 0 },
+                rnr_retry_count: offer.rnr_retry_count,
+                srq: offer.srq,
+                qp_num: offer.qp_num,
+                ..Default::default()
+            };
+        } else if event.kind == Type::RDMA_CM_EVENT_ESTABLISHED {
+            let (ah_attr, qp_num) = (state.path_to_peer(id.key)?.0, offer.qp_num);
+            record.param.ud =
+                rdma_ud_param { ah_attr, qp_num, qkey: RDMA_UDP_QKEY, ..Default::default() };
+        }
+        (record.event, record.status) = (event.kind, event.status);
+
+        let (key, mut data) = (state.new_key(), [0; 256]);
+        data[..offer.data.len()].copy_from_slice(&offer.data);
+        let record = Handle::new(EventRecord { event: record, data }, &state.owner, key);
+        let raw = record.as_ptr();
+        if !offer.data.is_empty() {
+            // SAFETY: the record is new. Both kinds of parameters begin with the private data.
+            unsafe {
+                (*raw).event.param.conn.private_data = (&raw const (*raw).data).cast();
+                (*raw).event.param.conn.private_data_len = offer.data.len() as u8;
+            }
+        }
+        let holder = event.listener.unwrap_or(id.key);
+        state.id_mut(holder)?.unacknowledged += 1;
+        state.fetched.insert(key, (record, holder));
+        Ok(raw.cast())
+    }
+
+    pub fn ack_cm_event(self, key: Key) -> Outcome {
+        let mut state = self.state();
+        let Some((record, holder)) = state.fetched.remove(&key) else {
+            return self.refuse(Misuse::DeadHandle, "the event has been acknowledged already");
+        };
+        // SAFETY: the record is live. The real library frees the data here.
+        unsafe { (*record.as_ptr()).data = [0xdd; 256] };
+        state.retire(record);
+        if let Ok(id) = state.id_mut(holder) {
+            id.unacknowledged -= 1;
+        }
+        self.manager.acknowledged.notify_all();
+        Ok(())
+    }
+}
+
+impl<'a> IdCall<'a> {
+    /// Acknowledges the event that a synchronous identifier keeps from its last call.
+    pub fn release_held_event(&self) {
+        // SAFETY: the identifier is live.
+        let event = unsafe { (&raw mut (*self.raw).event).replace(null_mut()) };
+        if let Some((_, key)) = handle::owner(event) {
+            _ = self.ack_cm_event(key);
+        }
+    }
+
+    pub fn await_acknowledgements(&self) -> MutexGuard<'a, State> {
+        let waiting = |state: &mut State| state.id(self.key).is_ok_and(|id| id.unacknowledged > 0);
+        let wait = self.manager.acknowledged.wait_timeout_while(self.state(), PATIENCE, waiting);
+        let (state, wait) = wait.unwrap_or_else(PoisonError::into_inner);
+        if wait.timed_out() {
+            let what = format!(
+                "rdma_cm_id {} has an unacknowledged event, so the call would hang",
+                self.key
+            );
+            self.report(Misuse::Unacknowledged, what);
+        }
+        state
+    }
+
+    /// Waits for a synchronous identifier's next event, and leaves it in the identifier.
+    fn await_event(&self) -> Outcome<rdma_cm_event> {
+        self.release_held_event();
+        let channel = self.state().id(self.key)?.channel;
+        let event = self.get_cm_event(channel)?;
+        // SAFETY: the identifier and the event are live.
+        unsafe {
+            (*self.raw).event = event;
+            Ok(*event)
+        }
+    }
+
+    /// Ends a call whose result is an event.
+    pub fn complete(&self) -> Outcome {
+        if !self.state().id(self.key)?.is_synchronous {
+            return Ok(());
+        }
+        match self.await_event()? {
+            rdma_cm_event { status: 0, .. } => Ok(()),
+            rdma_cm_event { event: Type::RDMA_CM_EVENT_REJECTED, .. } => Err(libc::ECONNREFUSED),
+            rdma_cm_event { status, .. } => Err(status.abs()),
+        }
+    }
+
+    pub unsafe fn get_request(self, out: *mut *mut rdma_cm_id) -> Outcome {
+        let out = self.required(out, "the place for the identifier")?;
+        let template = self.state().id(self.key).map(|id| (id.is_synchronous, id.template));
+        let (true, template) = template? else { return Err(EINVAL) };
+        let event = self.await_event()?;
+        let request = handle::owner(event.id).filter(|_| event.listen_id == self.raw);
+        let request = self.id(request.ok_or(EINVAL)?.1)?;
+        // SAFETY: both identifiers are live, and the caller keeps the C contract.
+        unsafe {
+            if let Some(mut template) = template {
+                request
+                    .create_qp((*self.raw).pd, &mut template)
+                    .inspect_err(|_| _ = request.destroy_id())?;
+            }
+            (*request.raw).event = (&raw mut (*self.raw).event).replace(null_mut());
+            *out = request.raw;
+        }
+        Ok(())
+    }
+}

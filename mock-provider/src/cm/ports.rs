@@ -1,0 +1,182 @@
+//! Binding, listening and resolving.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use ibverbs_sys::rdma_cm_event_type as Type;
+use libc::{EADDRINUSE, EADDRNOTAVAIL, EINVAL};
+
+use super::directory::Claim;
+use super::state::{Event, Id, Phase, State};
+use super::{Key, Outcome};
+
+const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+
+/// Whether a request for `address` would reach an identifier bound as `id` is.
+fn covers(id: &Id, address: IpAddr) -> bool {
+    match id.local.map(|local| local.ip()) {
+        Some(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => address.is_ipv4(),
+        Some(IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => address.is_ipv6() || !id.is_ipv6_only,
+        bound => bound == Some(address),
+    }
+}
+
+fn claim_of(id: &Id) -> Option<Claim> {
+    let device = id.place.map(|place| place.device);
+    Some(Claim::new(id.space.0, id.local?, device, id.is_ipv6_only))
+}
+
+fn loopback_like(address: IpAddr) -> IpAddr {
+    if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+}
+
+impl State {
+    fn holders(&self, space: u32, port: u16) -> impl Iterator<Item = (Key, &Id)> {
+        let keys = self.ports.get(&(space, port)).into_iter().flatten();
+        keys.filter_map(|key| Some((*key, self.ids.get(key)?)))
+    }
+
+    /// Whether the identifier may have its address beside the others on that port.
+    fn check_port(&self, key: Key, listening: bool) -> Outcome {
+        let id = self.id(key)?;
+        let local = id.local.ok_or(EINVAL)?;
+        for (_, other) in self.holders(id.space.0, local.port()).filter(|other| other.0 != key) {
+            let theirs = other.local.ok_or(EINVAL)?.ip();
+            let shared = id.reuses_address && other.reuses_address;
+            if shared && !listening && other.phase != Phase::Listening {
+                continue;
+            }
+            if covers(id, theirs) || covers(other, local.ip()) {
+                let wildcard = theirs.is_unspecified() || local.ip().is_unspecified();
+                return Err(if wildcard { EADDRNOTAVAIL } else { EADDRINUSE });
+            }
+        }
+        Ok(())
+    }
+
+    fn take_port(&mut self, key: Key, address: SocketAddr) -> Outcome {
+        self.id_mut(key)?.local = Some(address);
+        self.check_port(key, false)?;
+        let id = self.id(key)?;
+        if let (Some(exchange), Some(claim)) = (&self.exchange, claim_of(id)) {
+            exchange.directory.claim(&claim)?;
+        }
+        self.ports.entry((id.space.0, address.port())).or_default().push(key);
+        Ok(())
+    }
+
+    fn take_any_port(&mut self, key: Key, ip: IpAddr) -> Outcome {
+        let space = self.id(key)?.space.0;
+        for _ in EPHEMERAL {
+            self.next_port = (self.next_port + 1) % EPHEMERAL.len() as u16;
+            let port = EPHEMERAL.start() + self.next_port;
+            if !self.ports.contains_key(&(space, port))
+                && self.take_port(key, (ip, port).into()).is_ok()
+            {
+                return Ok(());
+            }
+        }
+        Err(EADDRNOTAVAIL)
+    }
+
+    pub fn bind(&mut self, key: Key, address: SocketAddr) -> Outcome {
+        if self.id(key)?.phase != Phase::Idle {
+            return Err(EINVAL);
+        }
+        if !address.ip().is_unspecified() {
+            let place = self.devices()?.locate(address.ip()).ok_or(EADDRNOTAVAIL)?;
+            self.id_mut(key)?.place = Some(place);
+        }
+        let taken = match address.port() {
+            0 => self.take_any_port(key, address.ip()),
+            _ => self.take_port(key, address),
+        };
+        let id = self.id_mut(key)?;
+        match taken {
+            Ok(()) => id.phase = Phase::Bound,
+            Err(_) => (id.local, id.place) = (None, None),
+        }
+        taken
+    }
+
+    pub fn unbind(&mut self, key: Key) {
+        let Some(id) = self.ids.get(&key).filter(|id| !id.is_passive) else { return };
+        let Some(local) = id.local else { return };
+        let (space, port) = (id.space.0, local.port());
+        if let Some(keys) = self.ports.get_mut(&(space, port)) {
+            keys.retain(|&holder| holder != key);
+            if keys.is_empty() {
+                self.ports.remove(&(space, port));
+            }
+        }
+        if let Some(exchange) = &self.exchange {
+            let kept = self.holders(space, port).filter_map(|(_, id)| claim_of(id));
+            exchange.directory.release(space, port, &kept.collect::<Vec<_>>());
+        }
+    }
+
+    pub fn listen(&mut self, key: Key) -> Outcome {
+        if self.id(key)?.phase == Phase::Idle {
+            self.bind(key, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        if !matches!(self.id(key)?.phase, Phase::Bound | Phase::Listening) {
+            return Err(EINVAL);
+        }
+        self.check_port(key, true)?;
+        self.id_mut(key)?.phase = Phase::Listening;
+        Ok(())
+    }
+
+    pub fn listener_for(&self, space: u32, address: SocketAddr) -> Option<Key> {
+        let mut holders = self.holders(space, address.port());
+        holders
+            .find(|(_, id)| id.phase == Phase::Listening && covers(id, address.ip()))
+            .map(|it| it.0)
+    }
+
+    pub fn resolve_address(
+        &mut self,
+        key: Key,
+        source: Option<SocketAddr>,
+        mut target: SocketAddr,
+    ) -> Outcome {
+        if target.ip().is_unspecified() {
+            target.set_ip(loopback_like(target.ip()));
+        }
+        // Every address is this host's, so an unbound identifier starts from where it is going.
+        let near =
+            if target.ip().is_multicast() { loopback_like(target.ip()) } else { target.ip() };
+        let target_place = self.devices()?.locate(near);
+        if self.id(key)?.phase == Phase::Idle {
+            let mut source = source.unwrap_or((near, 0).into());
+            if source.ip().is_unspecified() || source.ip() == near {
+                source.set_ip(if target_place.is_some() { near } else { loopback_like(near) });
+            }
+            self.bind(key, source)?;
+        }
+        let id = self.id_mut(key)?;
+        let local = id.local.filter(|local| local.is_ipv4() == target.is_ipv4());
+        let Some(local) = local.filter(|_| id.phase == Phase::Bound) else { return Err(EINVAL) };
+        if target_place.is_none() {
+            self.raise(Event::new(key, Type::RDMA_CM_EVENT_ADDR_ERROR, -libc::ETIMEDOUT));
+            return Ok(());
+        }
+        if id.place.is_none() {
+            (id.local, id.place) = (Some((near, local.port()).into()), target_place);
+        }
+        (id.remote, id.remote_place, id.phase) =
+            (Some(target), target_place, Phase::AddressResolved);
+        self.raise(Event::new(key, Type::RDMA_CM_EVENT_ADDR_RESOLVED, 0));
+        Ok(())
+    }
+
+    pub fn resolve_route(&mut self, key: Key) -> Outcome {
+        let id = self.id_mut(key)?;
+        if id.phase != Phase::AddressResolved {
+            return Err(EINVAL);
+        }
+        id.phase = Phase::RouteResolved;
+        self.raise(Event::new(key, Type::RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+        Ok(())
+    }
+}
