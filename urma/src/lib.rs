@@ -1,1 +1,76 @@
-//! Safe URMA, the verbs of UnifiedBus.
+//! Safe URMA, the verbs interface of Huawei's UnifiedBus. None of it has run on URMA hardware: it is
+//! written against liburma's sources and tested on `rdma-mock`.
+//!
+//! Posting a request moves its buffer, and its [`Completion`] gives the buffer back.
+//!
+//! ```no_run
+//! use urma::{CompletionQueue, Device, Jetty, JettyDescriptor, Pool};
+//!
+//! # fn exchange(ours: Vec<u8>) -> Vec<u8> { ours }
+//! let context = Device::named("udma2")?.open()?;
+//! let pool = Pool::new(&context, 64, 4096)?;
+//! let mut cq = CompletionQueue::new(&context, 1024)?;
+//! let mut jetty = Jetty::builder(&cq).build()?;
+//! jetty.post_recv(pool.take()?, 0)?;
+//!
+//! // Descriptors travel by any means, such as TCP.
+//! let theirs = exchange(jetty.descriptor()?.to_bytes());
+//! let peer = context.import_target(&JettyDescriptor::from_bytes(&theirs)?)?;
+//! jetty.post_send(&peer, pool.take_copy(b"hello")?, 1)?;
+//! for completion in cq.wait(None)? {
+//!     completion.result()?;
+//!     println!("{:?}: {:?}", completion.operation(), completion.buffer());
+//! }
+//! # Ok::<(), urma::Error>(())
+//! ```
+//!
+//! | In C | Here |
+//! |---|---|
+//! | JFC, with its JFCE | [`CompletionQueue`] |
+//! | Jetty | [`Jetty`], or [`UnboundJetty`] until an RC jetty is bound |
+//! | JFS, JFR, jetty group | [`SendQueue`], [`ReceiveQueue`], [`JettyGroup`] |
+//! | Segment and token id | [`Pool`], [`ExposedMemory`] |
+//! | Imported jetty, imported segment | [`Target`], [`RemoteRegion`] |
+
+mod attributes;
+mod call;
+mod completion;
+mod context;
+mod descriptor;
+mod device;
+mod eid;
+mod event;
+#[cfg(feature = "tracing")]
+mod log;
+mod mode;
+mod options;
+mod queue;
+mod remote;
+mod segment;
+mod send;
+mod target;
+
+pub use attributes::{DeviceAttributes, Port, PortState};
+pub use completion::{
+    Completion, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle, Completions, Details,
+};
+pub use context::Context;
+pub use descriptor::{JettyDescriptor, RegionDescriptor, TargetKind};
+pub use device::{Device, devices, devices_in};
+pub use eid::{Eid, EidEntry, JettyId};
+pub use event::Event;
+#[cfg(feature = "tracing")]
+pub use log::forward_log;
+pub use mode::{Connectionless, Mode, Rc, Rm, TpType, TransportMode, Um};
+pub use options::{BondingLevel, BondingMode, ContextOptions};
+pub use queue::{
+    Jetty, JettyBuilder, JettyGroup, ReceiveQueue, ReceiveQueueBuilder, SendQueue,
+    SendQueueBuilder, UnboundJetty,
+};
+pub use remote::{RemoteRegion, RemoteSlice};
+pub use send::{AtomicValue, Batch, Notify, Placement, SendOptions};
+pub use target::Target;
+pub use urma_sys as sys;
+pub use urma_sys::Library;
+
+verbs_core::reexport!();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use verbs_core::provider::DomainId;
 
 use crate::call::{Raw, pointer, status};
-use crate::completion::PeerRoute;
+use crate::completion::Peer;
 use crate::{
     ConnectionId, Connectionless, Context, Error, ErrorKind, JettyDescriptor, JettyId, Result, Rm,
     TargetKind, TransportMode, sys,
@@ -21,7 +21,7 @@ use crate::{
 pub struct Target<M = Rm> {
     pub(crate) import: Arc<ImportedJetty>,
     pub(crate) connection: ConnectionId,
-    route: Option<Arc<PeerRoute>>,
+    route: Option<Arc<Peer>>,
     mode: PhantomData<M>,
 }
 
@@ -29,8 +29,8 @@ pub(crate) struct ImportedJetty {
     pub raw: Raw<sys::urma_target_jetty_t>,
     pub domain: DomainId,
     pub id: JettyId,
-    kind: TargetKind,
-    context: Context,
+    pub kind: TargetKind,
+    pub context: Context,
 }
 
 impl Context {
@@ -96,7 +96,7 @@ impl Drop for ImportedJetty {
 }
 
 impl<M> Target<M> {
-    pub(crate) fn routed(&self, route: PeerRoute) -> Self {
+    pub(crate) fn routed(&self, route: Peer) -> Self {
         Self { connection: route.id(), route: Some(Arc::new(route)), ..self.clone() }
     }
 

@@ -7,7 +7,7 @@ use std::fmt;
 
 use verbs_core::provider::{self, AnyOrder, Class};
 
-use crate::{Error, ErrorKind, JettyId, Operation, sys};
+use crate::{ConnectionId, Error, ErrorKind, JettyId, Operation, sys};
 
 /// The queue, and the side of it, that a record is for: its `s_r` and `jetty` flags.
 ///
@@ -15,19 +15,16 @@ use crate::{Error, ErrorKind, JettyId, Operation, sys};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Side {
     SendQueue = 0,
+    ReceiveQueue = 1,
     JettySend = 2,
     JettyReceive = 3,
-    /// Not a queue: a peer of a jetty.
-    Peer = 4,
 }
 
 impl Side {
-    /// The largest number that has a route of its own. udma's have 20 bits.
-    pub const MAX_NUMBER: u32 = u32::MAX >> 3;
-
+    /// udma's numbers have 20 bits, so the shift loses nothing.
     #[inline(always)]
     pub fn route(self, number: u32) -> u32 {
-        number << 3 | self as u32
+        number << 2 | self as u32
     }
 }
 
@@ -39,8 +36,19 @@ pub(crate) struct Record(pub sys::urma_cr_t);
 unsafe impl Sync for Record {}
 
 impl Record {
-    /// A reserved flag that we set on a message from a known peer, whose route is in `user_data`.
+    /// A reserved flag that we set on a message from a known peer, whose id is in `user_data`.
     const FROM_PEER: u8 = 0x80;
+    const UNWRITTEN: sys::urma_cr_status_t = sys::urma_cr_status_t(u32::MAX);
+
+    /// Prepares it for a poll, so that [`is_written`](Self::is_written) tells.
+    #[inline(always)]
+    pub fn erase(&mut self) {
+        self.0.status = Self::UNWRITTEN;
+    }
+
+    pub fn is_written(&self) -> bool {
+        self.0.status != Self::UNWRITTEN
+    }
 
     /// For a message that a jetty received: that jetty's number, and the sender.
     pub fn ends(&self) -> Option<(u32, JettyId)> {
@@ -49,12 +57,12 @@ impl Record {
         is_message.then(|| (self.0.local_id, JettyId::from_raw(self.0.remote_id)))
     }
 
-    /// Sets the route, or with `None` clears what an earlier record left.
-    pub fn set_peer(&mut self, route: Option<u32>) {
+    /// Sets the connection, or with `None` clears what an earlier record left.
+    pub fn set_peer(&mut self, peer: Option<ConnectionId>) {
         self.0.flag.value &= !Self::FROM_PEER;
-        if let Some(route) = route {
+        if let Some(peer) = peer {
             self.0.flag.value |= Self::FROM_PEER;
-            self.0.user_data = route as usize;
+            self.0.user_data = peer.to_bits() as usize;
         }
     }
 }
@@ -65,7 +73,7 @@ impl provider::Record for Record {
     const REPORTS_EVERY_FAILURE: bool = false;
 
     fn blank() -> Self {
-        Self(sys::urma_cr_t::default())
+        Self(sys::urma_cr_t { status: Self::UNWRITTEN, ..Default::default() })
     }
 
     #[inline(always)]
@@ -90,13 +98,15 @@ impl provider::Record for Record {
 
     #[inline(always)]
     fn number(&self) -> Option<u32> {
-        let flag = self.0.flag.value;
-        if flag & Self::FROM_PEER != 0 {
-            return Some(self.0.user_data as u32);
-        }
         // A suspended queue is not flushed, so its marker is for nobody.
         (self.0.status != sys::URMA_CR_WR_SUSPEND_DONE)
-            .then_some(self.0.local_id << 3 | u32::from(flag & 3))
+            .then_some(self.0.local_id << 2 | u32::from(self.0.flag.value & 3))
+    }
+
+    #[inline(always)]
+    fn connection(&self) -> Option<ConnectionId> {
+        let is_from_peer = self.0.flag.value & Self::FROM_PEER != 0;
+        is_from_peer.then(|| ConnectionId::from_bits(self.0.user_data as u64))
     }
 
     #[inline(always)]

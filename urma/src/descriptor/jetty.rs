@@ -5,7 +5,7 @@ use std::fmt;
 use verbs_core::provider::{Fabric, Format};
 
 use super::{Blob, extension};
-use crate::{Eid, JettyId, Result, TpType, TransportMode, sys};
+use crate::{Context, Eid, JettyId, Result, TpType, TransportMode, sys};
 
 const FORMAT: Format = Format { fabric: Fabric::Urma, kind: 1, version: 1, name: "jetty" };
 
@@ -37,6 +37,18 @@ pub struct JettyDescriptor {
 }
 
 impl JettyDescriptor {
+    /// One without an extension.
+    pub(crate) fn new(
+        context: &Context,
+        kind: TargetKind,
+        raw: sys::urma_jetty_id_t,
+        mode: TransportMode,
+        token: u32,
+    ) -> Self {
+        let (id, is_bonded) = (JettyId::from_raw(raw), context.is_bonding());
+        Self { id, uasid: raw.uasid, kind, mode, is_bonded, token, extension: Vec::new() }
+    }
+
     /// Its address and number, as [`remote_id`](crate::Details::remote_id) reports its messages.
     pub fn id(&self) -> JettyId {
         self.id

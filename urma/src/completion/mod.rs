@@ -1,0 +1,258 @@
+//! Completion queues.
+
+mod channel;
+mod gate;
+mod jfc;
+mod peers;
+mod purge;
+mod reader;
+mod record;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use verbs_core::provider::{self, Backoff, Deadline, Poller, WaitSet, wait_readable};
+
+pub use jfc::CompletionQueueHandle;
+pub(crate) use jfc::Desk;
+pub(crate) use peers::Peer;
+pub(crate) use purge::{Claim, Doomed, delete_when_harmless};
+pub use record::Details;
+pub(crate) use record::{Record, Side};
+
+use crate::call::{status, within};
+use crate::{ConnectionId, Context, Error, Result, sys};
+use jfc::Jfc;
+use reader::Reader;
+
+/// A finished request: its outcome, its tag, its buffer, and URMA's [`Details`].
+pub type Completion = verbs_core::Completion<Details>;
+
+/// Where requests finish: a JFC, and its JFCE if it has events.
+///
+/// Polling takes `&mut self`, so there is one poller, and it may run beside posts on other threads.
+/// It also finishes the teardown of queues that were dropped.
+#[doc(alias = "urma_jfc_t", alias = "urma_jfce_t", alias = "JFC", alias = "JFCE")]
+pub struct CompletionQueue {
+    poller: Poller<Record>,
+    reader: Reader,
+    wait_set: Option<WaitSet>,
+    solicited_only: bool,
+}
+
+/// The settings of a [`CompletionQueue`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CompletionQueueBuilder {
+    context: Context,
+    capacity: usize,
+    events: bool,
+    solicited_only: bool,
+    vector: u32,
+}
+
+impl CompletionQueueBuilder {
+    /// Gives it an event channel, so that waiting sleeps instead of polling. Off by default.
+    pub fn events(mut self, events: bool) -> Self {
+        self.events = events;
+        self
+    }
+
+    /// Wakes only for failures and for messages sent as [`solicited`](crate::SendOptions::solicited).
+    pub fn solicited_only(mut self, solicited_only: bool) -> Self {
+        self.solicited_only = solicited_only;
+        self
+    }
+
+    /// Chooses the interrupt vector of its events. The default is 0.
+    #[doc(alias = "ceqn")]
+    pub fn completion_vector(mut self, vector: u32) -> Self {
+        self.vector = vector;
+        self
+    }
+
+    /// Creates it.
+    #[doc(alias = "urma_create_jfc")]
+    pub fn build(&self) -> Result<CompletionQueue> {
+        let limits = self.context.attributes();
+        let depth = u32::try_from(self.capacity).unwrap_or(u32::MAX);
+        within("create", "the capacity", depth, 1..=limits.max_completion_queue_capacity())?;
+        let last_vector = limits.completion_vectors().saturating_sub(1);
+        within("create", "the completion vector", self.vector, 0..=last_vector)?;
+
+        let mut poller = Poller::new(self.capacity)?;
+        let jfc = Jfc::new(&self.context, poller.ledger(), self.vector, self.events)?;
+        let wait_set = jfc.channel.as_ref().map(|channel| WaitSet::new(channel.fd())).transpose()?;
+        wait_set.iter().for_each(|set| poller.set_waker(set.waker()));
+        let reader = Reader::new(CompletionQueueHandle(Arc::new(jfc)));
+        Ok(CompletionQueue { poller, reader, wait_set, solicited_only: self.solicited_only })
+    }
+}
+
+impl CompletionQueue {
+    /// Creates one without events. Each queue reserves its depth out of `capacity`, and a jetty or
+    /// send queue one entry more, so it cannot overflow.
+    pub fn new(context: &Context, capacity: usize) -> Result<Self> {
+        Self::builder(context, capacity).build()
+    }
+
+    /// Starts one with other settings.
+    pub fn builder(context: &Context, capacity: usize) -> CompletionQueueBuilder {
+        let context = context.clone();
+        CompletionQueueBuilder { context, capacity, events: false, solicited_only: false, vector: 0 }
+    }
+
+    /// Gives the completions that are ready. Those left in the iterator come first next time.
+    #[inline(always)]
+    #[doc(alias = "urma_poll_jfc")]
+    pub fn poll(&mut self) -> Result<Completions<'_>> {
+        // SAFETY: the reader reads this poller's own JFC.
+        unsafe { self.poller.poll(|records| self.reader.fetch(records)) }.map(Completions)
+    }
+
+    /// Waits for completions, and gives none if `timeout` passes first. `None` waits without end.
+    ///
+    /// With events it sleeps. Without, it polls, ever more slowly.
+    #[doc(alias = "urma_wait_jfc")]
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Completions<'_>> {
+        let (deadline, mut backoff) = (Deadline::after(timeout), Backoff::default());
+        while !self.has_completions()? && !deadline.has_passed() {
+            if self.wait_set.is_none() {
+                backoff.pause(deadline);
+                continue;
+            }
+            self.arm()?;
+            if let (false, Some(set)) = (self.has_completions()?, &self.wait_set) {
+                wait_readable(set.as_fd(), deadline)?;
+            }
+        }
+        self.poll()
+    }
+
+    fn has_completions(&mut self) -> Result<bool> {
+        while !self.poller.has_backlog() && self.pump()? > 0 {}
+        Ok(self.poller.has_backlog())
+    }
+
+    /// Acknowledges past events, and asks for [`event_fd`](Self::event_fd) to become readable on the
+    /// next completion. Arm, poll until nothing comes, then sleep. Wake-ups may find nothing.
+    #[doc(alias = "urma_rearm_jfc", alias = "urma_ack_jfc")]
+    pub fn arm(&mut self) -> Result<()> {
+        let jfc = &self.reader.handle.0;
+        let (Some(channel), Some(wait_set)) = (&jfc.channel, &self.wait_set) else {
+            return Err(Error::invalid("arm", "the completion queue has no events")
+                .with_cure("build it with events(true)"));
+        };
+        wait_set.reset();
+        // Each acknowledgement moves the sequence number that arming must quote, so they come first.
+        channel.acknowledge_all()?;
+        let armed = {
+            let _pass = jfc.gate.enter();
+            // SAFETY: the JFC is live and has a channel. The gate keeps out deletions, which move its
+            // consumer index.
+            unsafe { jfc.context.library().urma_rearm_jfc(jfc.raw.get(), self.solicited_only) }
+        };
+        wait_set.limit_sleep(self.poller.max_sleep());
+        status("urma_rearm_jfc", armed)
+    }
+
+    /// Readable when an [armed](Self::arm) queue should be polled. `None` if it has no events.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.wait_set.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Holds an event back until `count` completions have come or `period_micros` have passed. udma
+    /// takes periods of 0 and of powers of four from 4 to 16384.
+    #[doc(alias = "urma_modify_jfc")]
+    pub fn moderate(&mut self, count: u16, period_micros: u16) -> Result<()> {
+        let mut attr = sys::urma_jfc_attr_t {
+            mask: sys::JFC_MODERATE_COUNT.0 | sys::JFC_MODERATE_PERIOD.0,
+            moderate_count: count,
+            moderate_period: period_micros,
+        };
+        // SAFETY: the JFC is live.
+        status("urma_modify_jfc", unsafe {
+            self.context().library().urma_modify_jfc(self.as_raw(), &mut attr)
+        })
+    }
+
+    /// A handle with which any thread can create queues that complete here.
+    pub fn handle(&self) -> CompletionQueueHandle {
+        self.reader.handle.clone()
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        self.reader.handle.context()
+    }
+
+    /// How many entries it has.
+    pub fn capacity(&self) -> usize {
+        self.reader.handle.capacity()
+    }
+
+    /// Its number, as [`Event::CompletionQueueFailed`](crate::Event) gives it.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the JFC is live, and its id never changes.
+        unsafe { (*self.as_raw()).jfc_id.id }
+    }
+
+    /// The C handle, valid while this queue or a user of it lives. It has no lock of its own.
+    pub fn as_raw(&self) -> *mut sys::urma_jfc_t {
+        self.reader.handle.0.raw.get()
+    }
+
+    /// Reads the JFC once, keeps the completions for later polls, and says how many records came.
+    pub(crate) fn pump(&mut self) -> Result<usize> {
+        // SAFETY: the reader reads this poller's own JFC.
+        let fetched = unsafe { self.poller.pump(&mut |records| self.reader.fetch(records)) }?;
+        Ok(fetched.count)
+    }
+
+    /// Reads all that is in the JFC now, and does the teardown that waited for that.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        // SAFETY: the reader reads this poller's own JFC.
+        unsafe { self.poller.catch_up(&mut |records| self.reader.fetch(records)) }
+    }
+
+    pub(crate) fn take_completions(&mut self, connection: ConnectionId) -> Vec<Completion> {
+        self.poller.take_completions(connection)
+    }
+}
+
+impl AsRef<CompletionQueueHandle> for CompletionQueue {
+    fn as_ref(&self) -> &CompletionQueueHandle {
+        &self.reader.handle
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: the reader reads this poller's own JFC.
+        unsafe { self.poller.finish(&mut |records| self.reader.fetch(records)) };
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue")
+            .field("capacity", &self.capacity())
+            .field("events", &self.wait_set.is_some())
+            .finish()
+    }
+}
+
+/// The completions of one poll.
+#[derive(Debug)]
+pub struct Completions<'a>(provider::Completions<'a, Record>);
+
+impl Iterator for Completions<'_> {
+    type Item = Completion;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Completion> {
+        self.0.next()
+    }
+}

@@ -1,0 +1,131 @@
+//! Creating jetties.
+
+use std::ptr;
+use std::sync::Arc;
+
+use verbs_core::provider::Connection;
+
+use super::Handle;
+use super::endpoint::Plan;
+use super::jfr::Jfr;
+use super::settings::{ReceiveSettings, SendSettings, receive_setters, send_setters};
+use crate::call::pointer;
+use crate::{
+    CompletionQueueHandle, ConnectionId, Error, Jetty, JettyGroup, Mode, ReceiveQueue, Result, Rm,
+    TransportMode, Um, UnboundJetty, sys,
+};
+
+/// The settings of a [`Jetty`]. One builder can make many.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct JettyBuilder {
+    send_queue: CompletionQueueHandle,
+    recv_queue: CompletionQueueHandle,
+    send: SendSettings,
+    receive: ReceiveSettings,
+    shared: Option<ReceiveQueue>,
+    group: Option<JettyGroup>,
+}
+
+impl Jetty {
+    /// Starts a jetty of any mode, whose requests complete on `queue`.
+    pub fn builder(queue: &impl AsRef<CompletionQueueHandle>) -> JettyBuilder {
+        JettyBuilder {
+            send_queue: queue.as_ref().clone(),
+            recv_queue: queue.as_ref().clone(),
+            send: SendSettings::default(),
+            receive: ReceiveSettings::default(),
+            shared: None,
+            group: None,
+        }
+    }
+}
+
+impl JettyBuilder {
+    send_setters!();
+    receive_setters!();
+
+    /// Has its receives complete on another queue than its sends.
+    pub fn recv_completion_queue(mut self, queue: &impl AsRef<CompletionQueueHandle>) -> Self {
+        self.recv_queue = queue.as_ref().clone();
+        self
+    }
+
+    /// Takes its receives from a shared queue, whose settings and completion queue then apply.
+    pub fn receive_queue(mut self, queue: &ReceiveQueue) -> Self {
+        self.shared = Some(queue.clone());
+        self
+    }
+
+    /// Makes it a member of `group`, whose token it takes. RM only.
+    pub fn group(mut self, group: &JettyGroup) -> Self {
+        self.group = Some(group.clone());
+        self.token(group.token())
+    }
+
+    /// Creates an RM jetty.
+    #[doc(alias = "urma_create_jetty")]
+    pub fn build(&self) -> Result<Jetty<Rm>> {
+        self.build_any()
+    }
+
+    /// Creates an RC jetty, which can send once it is [bound](UnboundJetty::bind).
+    pub fn build_rc(&self) -> Result<UnboundJetty> {
+        self.build_any().map(UnboundJetty)
+    }
+
+    /// Creates a UM jetty.
+    pub fn build_um(&self) -> Result<Jetty<Um>> {
+        self.build_any()
+    }
+
+    fn build_any<M: Mode>(&self) -> Result<Jetty<M>> {
+        let (queue, connection) = (&self.send_queue, Connection::fresh());
+        let (context, jfs_cfg) = (queue.context(), self.send.to_raw(queue, M::MODE)?);
+        let jfr = self.jfr(M::MODE, connection.id())?;
+        if let Some(group) = &self.group {
+            context.check_same("create", group.context())?;
+            if M::MODE != TransportMode::Rm || jfr.token != group.token() {
+                return Err(Error::invalid("create", "a group's members are RM and share its token")
+                    .with_cure("build their receive queue with group()"));
+            }
+        }
+        // `shared.jfc` stays null: deletion would not purge one that differs from the JFR's own.
+        let shared = sys::urma_jetty_cfg_shared { jfr: jfr.raw.get(), jfc: ptr::null_mut() };
+        let config = sys::urma_jetty_cfg_t {
+            flag: sys::urma_jetty_flag_t::NONE.with_share_jfr(sys::URMA_SHARE_JFR),
+            jfs_cfg,
+            recv: sys::urma_jetty_cfg_recv { shared },
+            jetty_grp: self.group.as_ref().map_or(ptr::null_mut(), JettyGroup::as_raw),
+            ..Default::default()
+        };
+        let plan_jfr = Some((jfr.clone(), self.shared.is_some()));
+        let plan = Plan { queue, mode: M::MODE, settings: self.send, connection, jfr: plan_jfr };
+        let sender = plan.build(|| {
+            let (membership, mut config) = (self.group.as_ref().map(|g| g.join()).transpose()?, config);
+            // SAFETY: the JFC, the JFR and the group are live, and the endpoint keeps them.
+            let raw = pointer("urma_create_jetty", || unsafe {
+                context.library().urma_create_jetty(context.as_raw(), &mut config)
+            })?;
+            Ok((Handle::Jetty(raw), membership))
+        })?;
+        Ok(Jetty::new(sender, jfr))
+    }
+
+    /// An open JFR of this context and mode.
+    fn jfr(&self, mode: TransportMode, owner: ConnectionId) -> Result<Arc<Jfr>> {
+        let context = self.send_queue.context();
+        let Some(shared) = &self.shared else {
+            context.check_same("create", self.recv_queue.context())?;
+            let config = self.receive.to_raw(&self.recv_queue, mode)?;
+            let jfr = Jfr::new(&self.recv_queue, mode, config, owner)?;
+            return jfr.open(&config, owner, false).map(Arc::new);
+        };
+        context.check_same("create", shared.context())?;
+        if shared.jfr.mode != mode {
+            let cause = format!("the jetty is {mode}, and its receive queue {}", shared.jfr.mode);
+            return Err(Error::invalid("create", cause));
+        }
+        Ok(shared.jfr.clone())
+    }
+}

@@ -1,0 +1,147 @@
+//! What jetties and send queues have in common: a handle, and all that must outlive it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use verbs_core::provider::{Connection, Room, Route};
+
+use super::group::Membership;
+use super::jfr::Jfr;
+use super::settings::SendSettings;
+use super::teardown::{Report, Spare};
+use super::with_fresh_number;
+use crate::call::Raw;
+use crate::completion::{Claim, Side};
+use crate::event::Subject;
+use crate::send::{Limits, Sender};
+use crate::target::ImportedJetty;
+use crate::{CompletionQueueHandle, ConnectionId, Library, Result, TransportMode, sys};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Handle {
+    Jetty(Raw<sys::urma_jetty_t>),
+    Jfs(Raw<sys::urma_jfs_t>),
+}
+
+impl Handle {
+    pub fn post_call(self) -> &'static str {
+        match self {
+            Self::Jetty(_) => "urma_post_jetty_send_wr",
+            Self::Jfs(_) => "urma_post_jfs_wr",
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The handle must be live.
+    unsafe fn id(self) -> sys::urma_jetty_id_t {
+        // SAFETY: passed on from the caller. An id never changes.
+        unsafe {
+            match self {
+                Self::Jetty(raw) => (*raw.get()).jetty_id,
+                Self::Jfs(raw) => (*raw.get()).jfs_id,
+            }
+        }
+    }
+}
+
+/// It has no `Drop`: it ends through `tear_down`, or as a [`Spare`].
+pub(crate) struct Endpoint {
+    pub handle: Handle,
+    pub id: sys::urma_jetty_id_t,
+    pub connection: Arc<Connection>,
+    pub queue: CompletionQueueHandle,
+    pub bound: Option<Arc<ImportedJetty>>,
+    pub(super) jfr: Option<Arc<Jfr>>,
+    /// The first is the send side's, which the marker comes to.
+    pub(super) routes: Vec<Route>,
+    pub(super) claims: Vec<Claim>,
+    pub(super) subject: Option<Subject>,
+    pub(super) drain_timeout: Duration,
+    pub(super) report: Option<Arc<Report>>,
+    _membership: Option<Membership>,
+    _marker_room: Option<Room>,
+}
+
+/// What an endpoint is made from.
+pub(super) struct Plan<'a> {
+    pub queue: &'a CompletionQueueHandle,
+    pub mode: TransportMode,
+    pub settings: SendSettings,
+    pub connection: Connection,
+    /// A jetty's JFR, and whether other jetties may use it too.
+    pub jfr: Option<(Arc<Jfr>, bool)>,
+}
+
+impl Plan<'_> {
+    /// `create` must give a new handle that uses the plan's queues.
+    pub fn build(
+        self,
+        mut create: impl FnMut() -> Result<(Handle, Option<Membership>)>,
+    ) -> Result<Sender> {
+        let Self { queue, mode, settings, connection, jfr } = self;
+        let (context, ledger, connection) = (queue.context(), &queue.0.ledger, Arc::new(connection));
+        let requests = ledger.open_queue(settings.for_ledger(context, connection.id()))?;
+        let marker_room = ledger.reserve(1)?;
+        let mut endpoint = with_fresh_number(|| {
+            let (handle, membership) = create()?;
+            let mut spare = Spare::new(Endpoint {
+                handle,
+                // SAFETY: the handle is new.
+                id: unsafe { handle.id() },
+                connection: connection.clone(),
+                queue: queue.clone(),
+                bound: None,
+                jfr: jfr.as_ref().map(|(jfr, _)| jfr.clone()),
+                routes: Vec::new(),
+                claims: Vec::new(),
+                subject: None,
+                drain_timeout: settings.drain_timeout,
+                report: None,
+                _membership: membership,
+                _marker_room: None,
+            });
+            let shares_jfr = jfr.as_ref().is_some_and(|&(_, is_shared)| is_shared);
+            Ok(if spare.open_routes(shares_jfr)? { Ok(spare.into_inner()) } else { Err(spare) })
+        })?;
+
+        let number = endpoint.id.id;
+        requests.set_number(number);
+        endpoint._marker_room = Some(marker_room);
+        endpoint.claims = endpoint.queues().map(|queue| Claim::new(queue, number)).into();
+        endpoint.subject = Some(match endpoint.handle {
+            Handle::Jetty(raw) => Subject::new(context, raw.get(), connection.id()),
+            Handle::Jfs(raw) => Subject::new(context, raw.get(), connection.id()),
+        });
+        Ok(Sender::new(requests, endpoint, Limits::new(context, mode, settings.max_inline_data)))
+    }
+}
+
+impl Endpoint {
+    pub fn connection(&self) -> ConnectionId {
+        self.connection.id()
+    }
+
+    pub fn library(&self) -> &Library {
+        self.queue.context().library()
+    }
+
+    /// Where its sends complete, and where its receives do.
+    pub fn queues(&self) -> [&CompletionQueueHandle; 2] {
+        [&self.queue, self.jfr.as_ref().map_or(&self.queue, |jfr| &jfr.queue)]
+    }
+
+    /// Gives `false` if a predecessor still has the number.
+    pub(super) fn open_routes(&mut self, shares_jfr: bool) -> Result<bool> {
+        let [sends, receives] = self.queues().map(|queue| queue.0.ledger.clone());
+        let side = if self.jfr.is_some() { Side::JettySend } else { Side::SendQueue };
+        let receive_side = shares_jfr.then_some((receives, Side::JettyReceive));
+        for (ledger, side) in [(sends, side)].into_iter().chain(receive_side) {
+            match ledger.open_route(side.route(self.id.id), self.connection(), None)? {
+                Some(route) => self.routes.push(route),
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,193 @@
+//! A JFR: a jetty's own, or the one behind a [`ReceiveQueue`](crate::ReceiveQueue).
+//!
+//! Unused receives yield no flush records. They belong to the JFR, outlive its jetties, and are free
+//! only once it is deleted.
+
+use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::OnceLock;
+
+use verbs_core::provider::{AnyOrder, Operand, QueueConfig, Request, Route, WorkQueue, leak};
+
+use crate::call::{Raw, pointer};
+use crate::completion::{Desk, Doomed, delete_when_harmless};
+use crate::event::Subject;
+use crate::send::{is_not_queued, post_error, write_pieces};
+use crate::{CompletionQueueHandle, ConnectionId, Operation, Refused, Result, TransportMode, sys};
+
+pub(crate) struct Jfr {
+    pub raw: Raw<sys::urma_jfr_t>,
+    pub queue: CompletionQueueHandle,
+    pub mode: TransportMode,
+    pub token: u32,
+    /// For messages that are addressed to the JFR itself.
+    pub route: OnceLock<Route>,
+    /// Reached only under the gate. `None` only before `open` and while it is dropped.
+    posting: UnsafeCell<Option<Posting>>,
+    subject: Option<Subject>,
+}
+
+struct Posting {
+    receives: WorkQueue<AnyOrder>,
+    /// Points at `pieces`. Only the id and the pieces change.
+    request: sys::urma_jfr_wr_t,
+    _pieces: Vec<sys::urma_sge_t>,
+}
+
+// SAFETY: the pointers lead to what the JFR owns, and no liburma handle is tied to a thread.
+unsafe impl Send for Jfr {}
+// SAFETY: the gate guards `posting`.
+unsafe impl Sync for Jfr {}
+
+impl Jfr {
+    /// Creates it. It takes no receives until it is [opened](Self::open).
+    pub fn new(
+        queue: &CompletionQueueHandle,
+        mode: TransportMode,
+        mut config: sys::urma_jfr_cfg_t,
+        owner: ConnectionId,
+    ) -> Result<Self> {
+        let context = queue.context();
+        // SAFETY: the context and the JFC are live, and are kept as long as the JFR.
+        let raw = pointer("urma_create_jfr", || unsafe {
+            context.library().urma_create_jfr(context.as_raw(), &mut config)
+        })?;
+        Ok(Self {
+            raw,
+            queue: queue.clone(),
+            mode,
+            token: config.token_value.token,
+            route: OnceLock::new(),
+            posting: UnsafeCell::new(None),
+            subject: Some(Subject::new(context, raw.get(), owner)),
+        })
+    }
+
+    /// Reserves its room. A shared one's completions find their connection by `local_id`.
+    pub fn open(
+        mut self,
+        config: &sys::urma_jfr_cfg_t,
+        owner: ConnectionId,
+        is_shared: bool,
+    ) -> Result<Self> {
+        let (depth, max_pieces) = (config.depth as usize, config.max_sge.into());
+        let domain = self.queue.context().0.domain;
+        let shape = QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed: is_shared };
+        let receives = self.queue.0.ledger.open_queue(shape)?;
+        receives.set_number(self.id().id);
+        let mut pieces = vec![sys::urma_sge_t::default(); max_pieces];
+        let src = sys::urma_sg_t { sge: pieces.as_mut_ptr(), num_sge: 1 };
+        let request = sys::urma_jfr_wr_t { src, ..Default::default() };
+        *self.posting.get_mut() = Some(Posting { receives, request, _pieces: pieces });
+        Ok(self)
+    }
+
+    pub fn id(&self) -> sys::urma_jfr_id_t {
+        // SAFETY: the JFR is live, and its id never changes.
+        unsafe { (*self.raw.get()).jfr_id }
+    }
+
+    /// How many receives can be posted, and how many are.
+    pub fn depth_and_posted(&self) -> (usize, usize) {
+        let _pass = self.queue.0.gate.enter();
+        // SAFETY: the gate is held.
+        let receives = unsafe { &*self.posting.get() }.as_ref().map(|posting| &posting.receives);
+        receives.map_or((0, 0), |receives| (receives.config().depth, receives.in_flight()))
+    }
+
+    /// # Safety
+    ///
+    /// The JFR must have been opened.
+    #[inline(always)]
+    pub unsafe fn post<P: Operand>(&self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+        let jfc = &*self.queue.0;
+        let _pass = jfc.gate.enter();
+        // SAFETY: the gate is held, and the caller says that there is a `Posting`.
+        let posting = unsafe { (*self.posting.get()).as_mut().unwrap_unchecked() };
+        let (list, mut bad) = (&raw mut posting.request, ptr::null_mut());
+        let mut request = Request::new(Operation::Receive, tag);
+        // SAFETY: the list has room for the queue's limit on pieces, and the ledger keeps their
+        // memory. The request is withdrawn only if the device does not have it.
+        unsafe {
+            match posting.receives.stage_plain(sink, &mut request) {
+                Ok(staged) => {
+                    write_pieces(&staged, (*list).src.sge);
+                    ((*list).user_ctx, (*list).src.num_sge) = (staged.id, 1);
+                }
+                Err(sink) => {
+                    let staged = posting.receives.stage(sink, request)?;
+                    write_pieces(&staged, (*list).src.sge);
+                    ((*list).user_ctx, (*list).src.num_sge) = (staged.id, staged.count as u32);
+                }
+            }
+            match jfc.context.library().urma_post_jfr_wr(self.raw.get(), list, &mut bad) {
+                sys::URMA_SUCCESS => Ok(()),
+                code => Err(posting.receives.refused(
+                    (*list).user_ctx,
+                    post_error("urma_post_jfr_wr", code),
+                    is_not_queued(code, bad == list),
+                )),
+            }
+        }
+    }
+
+    /// Like dropping it, but gives the error.
+    pub fn delete(self) -> Result<()> {
+        let mut jfr = ManuallyDrop::new(self);
+        let remains = jfr.take_remains();
+        // SAFETY: the handle is the only field left that owns anything, and is not used again.
+        unsafe { ptr::drop_in_place(&mut jfr.queue) };
+        delete_when_harmless(remains)
+    }
+
+    fn take_remains(&mut self) -> Remains {
+        self.subject = None;
+        Remains {
+            raw: self.raw,
+            number: self.id().id,
+            receives: self.posting.get_mut().take().map(|posting| posting.receives),
+            _route: self.route.take(),
+            queue: self.queue.clone(),
+        }
+    }
+}
+
+impl Drop for Jfr {
+    fn drop(&mut self) {
+        // A failure has been logged with the leak.
+        drop(delete_when_harmless(self.take_remains()));
+    }
+}
+
+struct Remains {
+    raw: Raw<sys::urma_jfr_t>,
+    number: u32,
+    receives: Option<WorkQueue<AnyOrder>>,
+    _route: Option<Route>,
+    queue: CompletionQueueHandle,
+}
+
+impl Doomed for Remains {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn completion_queues(&self) -> [&CompletionQueueHandle; 2] {
+        [&self.queue; 2]
+    }
+
+    unsafe fn delete(&self, _: &mut Desk) -> (&'static str, sys::urma_status_t) {
+        // SAFETY: every jetty holds its JFR, so none is left, and the caller holds the gate.
+        ("urma_delete_jfr", unsafe { self.queue.context().library().urma_delete_jfr(self.raw.get()) })
+    }
+
+    unsafe fn release(mut self, deleted: Result<()>) -> Result<()> {
+        match &deleted {
+            // SAFETY: the JFR is deleted.
+            Ok(()) => drop(self.receives.take().map(|receives| unsafe { receives.retire() })),
+            Err(error) => leak(self, "a receive queue and its buffers", error),
+        }
+        deleted
+    }
+}

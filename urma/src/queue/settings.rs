@@ -1,0 +1,214 @@
+//! The settings of a send side and a receive side, and the builder methods that change them.
+
+use std::time::Duration;
+
+use verbs_core::provider::QueueConfig;
+
+use crate::call::within;
+use crate::{CompletionQueueHandle, ConnectionId, Context, Result, TpType, TransportMode, sys};
+
+const DEFAULT_DEPTH: u32 = 128;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SendSettings {
+    pub depth: u32,
+    pub max_sge: u32,
+    pub max_inline_data: u32,
+    pub priority: Option<u8>,
+    pub rnr_retry: u8,
+    pub err_timeout: u8,
+    pub drain_timeout: Duration,
+}
+
+impl Default for SendSettings {
+    fn default() -> Self {
+        Self {
+            depth: DEFAULT_DEPTH,
+            max_sge: 1,
+            max_inline_data: 0,
+            priority: None,
+            rnr_retry: sys::URMA_TYPICAL_RNR_RETRY,
+            err_timeout: sys::URMA_TYPICAL_ERR_TIMEOUT,
+            drain_timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+impl SendSettings {
+    pub fn to_raw(
+        self,
+        queue: &CompletionQueueHandle,
+        mode: TransportMode,
+    ) -> Result<sys::urma_jfs_cfg_t> {
+        let context = queue.context();
+        let device = context.attributes();
+        context.check_mode("create", mode)?;
+        let priority = self.priority.unwrap_or_else(|| default_priority(context, mode));
+        within("create", "send_depth", self.depth, 1..=device.max_send_depth())?;
+        within("create", "max_send_sge", self.max_sge, 1..=device.max_send_sge().min(255))?;
+        within("create", "max_inline_data", self.max_inline_data, 0..=device.max_inline_data())?;
+        within("create", "priority", priority.into(), 0..=sys::URMA_MAX_PRIORITY.into())?;
+        within("create", "rnr_retry", self.rnr_retry.into(), 0..=7)?;
+        within("create", "err_timeout", self.err_timeout.into(), 0..=31)?;
+        Ok(sys::urma_jfs_cfg_t {
+            depth: self.depth,
+            flag: sys::urma_jfs_flag_t::NONE.with_lock_free(context.lock_free()),
+            trans_mode: mode.to_raw(),
+            priority,
+            max_sge: self.max_sge as u8,
+            max_rsge: device.0.dev_cap.max_jfs_rsge.min(2) as u8,
+            max_inline_data: self.max_inline_data,
+            rnr_retry: self.rnr_retry,
+            err_timeout: self.err_timeout,
+            jfc: queue.0.raw.get(),
+            user_ctx: 0,
+        })
+    }
+
+    pub fn for_ledger(self, context: &Context, owner: ConnectionId) -> QueueConfig {
+        QueueConfig {
+            depth: self.depth as usize,
+            max_pieces: self.max_sge as usize,
+            domain: context.0.domain,
+            owner,
+            // Bonding merges several queues, and frees its own books only record by record.
+            ordered: !context.is_bonding(),
+            routed: false,
+        }
+    }
+}
+
+/// A priority selects a service level, and each level carries one kind of channel.
+fn default_priority(context: &Context, mode: TransportMode) -> u8 {
+    let tp_type = context.tp_type(mode);
+    // Where the device does not say, these are what UMDK's users run with.
+    let usual = if tp_type == TpType::Ctp { 6 } else { sys::URMA_MAX_PRIORITY };
+    context.attributes().priority_for(tp_type).unwrap_or(usual)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ReceiveSettings {
+    pub depth: u32,
+    pub max_sge: u32,
+    pub min_rnr_timer: u8,
+    pub token: Option<u32>,
+}
+
+impl Default for ReceiveSettings {
+    fn default() -> Self {
+        let min_rnr_timer = sys::URMA_TYPICAL_MIN_RNR_TIMER;
+        Self { depth: DEFAULT_DEPTH, max_sge: 1, min_rnr_timer, token: None }
+    }
+}
+
+impl ReceiveSettings {
+    pub fn to_raw(
+        self,
+        queue: &CompletionQueueHandle,
+        mode: TransportMode,
+    ) -> Result<sys::urma_jfr_cfg_t> {
+        let context = queue.context();
+        let device = context.attributes();
+        context.check_mode("create", mode)?;
+        // The driver rounds it up to a power of two, which must fit as well.
+        let most_sge = 1 << device.max_recv_sge().clamp(1, 255).ilog2();
+        within("create", "recv_depth", self.depth, 1..=device.max_recv_depth())?;
+        within("create", "max_recv_sge", self.max_sge, 1..=most_sge)?;
+        within("create", "min_rnr_timer", self.min_rnr_timer.into(), 0..=31)?;
+        let token = self.token.map_or_else(crate::segment::random_token, Ok)?;
+        Ok(sys::urma_jfr_cfg_t {
+            id: 0,
+            depth: self.depth,
+            flag: sys::urma_jfr_flag_t::NONE
+                .with_token_policy(sys::URMA_TOKEN_PLAIN_TEXT)
+                .with_lock_free(context.lock_free()),
+            trans_mode: mode.to_raw(),
+            max_sge: self.max_sge as u8,
+            min_rnr_timer: self.min_rnr_timer,
+            jfc: queue.0.raw.get(),
+            token_value: sys::urma_token_t { token },
+            user_ctx: 0,
+        })
+    }
+}
+
+/// The methods of a builder that has `send: SendSettings`.
+macro_rules! send_setters {
+    () => {
+        /// How many requests the send side can have in flight. The default is 128.
+        pub fn send_depth(mut self, depth: u32) -> Self {
+            self.send.depth = depth;
+            self
+        }
+
+        /// How many pieces a request can have. The default is 1, and a read takes at most 6.
+        pub fn max_send_sge(mut self, pieces: u32) -> Self {
+            self.send.max_sge = pieces;
+            self
+        }
+
+        /// How many bytes a request can carry inline. The default is none.
+        pub fn max_inline_data(mut self, bytes: u32) -> Self {
+            self.send.max_inline_data = bytes;
+            self
+        }
+
+        /// The priority, up to 15. The default is the first that carries the context's TP type.
+        pub fn priority(mut self, priority: u8) -> Self {
+            self.send.priority = Some(priority);
+            self
+        }
+
+        /// How often to try again when the peer has no receive posted, up to 7, the default.
+        pub fn rnr_retry(mut self, retries: u8) -> Self {
+            self.send.rnr_retry = retries;
+            self
+        }
+
+        /// When to give up on a silent peer, up to 31. On udma each eight steps select 128 ms, 1 s,
+        /// 8 s or 64 s, so the default of 17 is 8 s.
+        pub fn err_timeout(mut self, code: u8) -> Self {
+            self.send.err_timeout = code;
+            self
+        }
+
+        /// How long teardown waits for the device to flush, before it deletes the queue regardless.
+        /// The default is 10 s.
+        pub fn drain_timeout(mut self, timeout: std::time::Duration) -> Self {
+            self.send.drain_timeout = timeout;
+            self
+        }
+    };
+}
+
+/// The methods of a builder that has `receive: ReceiveSettings`.
+macro_rules! receive_setters {
+    () => {
+        /// How many receives can be posted. The default is 128.
+        pub fn recv_depth(mut self, depth: u32) -> Self {
+            self.receive.depth = depth;
+            self
+        }
+
+        /// How many pieces a receive can have. The default is 1.
+        pub fn max_recv_sge(mut self, pieces: u32) -> Self {
+            self.receive.max_sge = pieces;
+            self
+        }
+
+        /// The code, up to 31, for how long a sender pauses when it finds no receive. The default
+        /// is 12.
+        pub fn min_rnr_timer(mut self, code: u8) -> Self {
+            self.receive.min_rnr_timer = code;
+            self
+        }
+
+        /// The token that senders must present. The default is random.
+        pub fn token(mut self, token: u32) -> Self {
+            self.receive.token = Some(token);
+            self
+        }
+    };
+}
+
+pub(super) use {receive_setters, send_setters};

@@ -1,0 +1,171 @@
+//! Staged requests as the C records that liburma takes.
+
+use std::ptr;
+
+use verbs_core::provider::Staged;
+
+use super::{SendOptions, Work};
+use crate::{RemoteSlice, sys};
+
+/// A work request, and all that it points to but its local pieces.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Frame {
+    request: sys::urma_jfs_wr_t,
+    remote: [sys::urma_sge_t; 2],
+    operands: [u128; 2],
+}
+
+/// Requests that are linked and not yet posted. It never moves them, since they point at each other.
+pub(super) struct Chain {
+    /// Only the capacity of both is used.
+    frames: Vec<Frame>,
+    pieces: Vec<sys::urma_sge_t>,
+    max_pieces: usize,
+    len: usize,
+}
+
+// SAFETY: the pointers lead into the chain, or to what the ledger keeps alive.
+unsafe impl Send for Chain {}
+// SAFETY: a shared reference follows no pointer.
+unsafe impl Sync for Chain {}
+
+/// Writes a staged request's pieces.
+///
+/// # Safety
+///
+/// `staged` must be current, and `to` must have room for its pieces.
+#[inline(always)]
+pub(crate) unsafe fn write_pieces(staged: &Staged, to: *mut sys::urma_sge_t) {
+    for index in 0..staged.count {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let (span, key) = (*staged.spans.add(index), *staged.keys.add(index));
+            let tseg = ptr::with_exposed_provenance_mut(key as usize);
+            let user_tseg = ptr::null_mut();
+            to.add(index).write(sys::urma_sge_t { addr: span.address, len: span.len, tseg, user_tseg });
+        }
+    }
+}
+
+#[inline(always)]
+fn piece_of(remote: RemoteSlice, len: u32) -> sys::urma_sge_t {
+    let tseg = remote.segment.raw.get();
+    sys::urma_sge_t { addr: remote.address(), len, tseg, user_tseg: ptr::null_mut() }
+}
+
+impl Chain {
+    pub fn new(max_pieces: usize) -> Self {
+        let mut chain = Self { frames: Vec::new(), pieces: Vec::new(), max_pieces, len: 0 };
+        chain.restart(1);
+        chain
+    }
+
+    /// Forgets the requests, and makes room for `capacity`.
+    #[inline]
+    pub fn restart(&mut self, capacity: usize) {
+        self.len = 0;
+        self.frames.reserve(capacity);
+        self.pieces.reserve(capacity * self.max_pieces);
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The request at `index`, which is valid if that is below the length.
+    #[inline]
+    pub fn request(&mut self, index: usize) -> *mut sys::urma_jfs_wr_t {
+        self.frames.as_mut_ptr().wrapping_add(index).cast()
+    }
+
+    /// Adds a request that points at the next place, so the last one's `next` must be cleared.
+    ///
+    /// # Safety
+    ///
+    /// There must be room, and `staged` must be current and have at most `max_pieces` pieces.
+    #[inline(always)]
+    pub unsafe fn push(
+        &mut self,
+        staged: &Staged,
+        target: *mut sys::urma_target_jetty_t,
+        work: Work,
+        options: &SendOptions,
+    ) {
+        // SAFETY: there is room for the frame and its pieces, and each field that the opcode makes
+        // liburma read is written here.
+        unsafe {
+            let frame = self.frames.as_mut_ptr().add(self.len);
+            let sge = self.pieces.as_mut_ptr().add(self.len * self.max_pieces);
+            let (far, operands) = (&raw mut (*frame).remote, &raw mut (*frame).operands);
+            write_pieces(staged, sge);
+            let local = sys::urma_sg_t { sge, num_sge: staged.count as u32 };
+            let (target_hint, immediate) = (options.hint, options.immediate.unwrap_or(0));
+            // Gives a one-sided request's local and remote sides.
+            let sides = |remote: RemoteSlice| {
+                (*far)[0] = piece_of(remote, staged.len);
+                if staged.count == 0 {
+                    // Bonding refuses an empty list, and a piece that has no segment.
+                    sge.write(piece_of(remote, 0));
+                }
+                let local = sys::urma_sg_t { num_sge: local.num_sge.max(1), ..local };
+                (local, sys::urma_sg_t { sge: far.cast(), num_sge: 1 })
+            };
+            // An operand wider than a word is passed by address.
+            let operand = |index: usize, value: u128| {
+                (*operands)[index] = value;
+                let address = (&raw const (*operands)[index]).expose_provenance();
+                if staged.len > 8 { address as u64 } else { value as u64 }
+            };
+            let rw = |src, dst, notify_data| sys::urma_jfs_wr_op {
+                rw: sys::urma_rw_wr_t { src, dst, target_hint, notify_data },
+            };
+            let op = match work {
+                Work::Send => {
+                    let (src, tseg) = (local, ptr::null_mut());
+                    let send = sys::urma_send_wr_t { src, target_hint, imm_data: immediate, tseg };
+                    sys::urma_jfs_wr_op { send }
+                }
+                Work::Write(remote) => {
+                    let (local, remote) = sides(remote);
+                    rw(local, remote, immediate)
+                }
+                Work::WriteNotify(remote, notify) => {
+                    let (local, remote) = sides(remote);
+                    (*far)[1] = piece_of(notify.flag, 8);
+                    rw(local, sys::urma_sg_t { num_sge: 2, ..remote }, notify.value)
+                }
+                Work::Read(remote) => {
+                    let (local, remote) = sides(remote);
+                    rw(remote, local, 0)
+                }
+                Work::CompareSwap { remote, expected, new, .. } => {
+                    let cmp = sys::urma_cas_wr_cmp { cmp_data: operand(0, expected) };
+                    let swap = sys::urma_cas_wr_swap { swap_data: operand(1, new) };
+                    let cas = sys::urma_cas_wr_t { dst: sides(remote).1.sge, src: sge, cmp, swap };
+                    sys::urma_jfs_wr_op { cas }
+                }
+                Work::FetchAdd { remote, addend, .. } => {
+                    let add = sys::urma_faa_wr_add { operand: addend as u64 };
+                    let faa = sys::urma_faa_wr_t { dst: sides(remote).1.sge, src: sge, add };
+                    sys::urma_jfs_wr_op { faa }
+                }
+            };
+            (&raw mut (*frame).request).write(sys::urma_jfs_wr_t {
+                opcode: work.opcode(options),
+                flag: options.flag.with_complete_enable(staged.signalled.into()),
+                tjetty: target,
+                user_ctx: staged.id,
+                op,
+                next: frame.add(1).cast(),
+            });
+        }
+        self.len += 1;
+    }
+}

@@ -1,0 +1,328 @@
+//! Posting to the send side of a jetty or a send queue.
+
+mod batch;
+mod chain;
+mod methods;
+mod options;
+mod work;
+
+use std::ffi::c_void;
+use std::mem::{ManuallyDrop, transmute};
+use std::ptr;
+
+use verbs_core::provider::{AnyOrder, Operand, Request, Span, Staged, WorkQueue, raw_id};
+
+pub use batch::Batch;
+pub(crate) use chain::write_pieces;
+pub use options::{AtomicValue, Notify, Placement, SendOptions};
+pub(crate) use work::{Limits, To, Work};
+
+use crate::call::{failure, status};
+use crate::queue::{Endpoint, Handle};
+use crate::{CompletionQueueHandle, Error, ErrorKind, Operation, Refused, Result, sys};
+use chain::Chain;
+
+type Wr = sys::urma_jfs_wr_t;
+type PostFn = unsafe extern "C" fn(*mut c_void, *mut Wr, *mut *mut Wr) -> sys::urma_status_t;
+
+/// The send side of a queue. Dropping it starts the queue's teardown.
+pub(crate) struct Sender {
+    requests: ManuallyDrop<WorkQueue<AnyOrder>>,
+    endpoint: ManuallyDrop<Box<Endpoint>>,
+    pub limits: Limits,
+    /// A jetty's and a JFS's functions differ only in the type of the handle.
+    post: Option<PostFn>,
+    handle: *mut c_void,
+    queue: CompletionQueueHandle,
+    /// A plain send, of which only the target, the id and the piece change.
+    plain: Wr,
+    piece: Box<sys::urma_sge_t>,
+    chain: Chain,
+}
+
+// SAFETY: the pointers lead to what the sender owns, and no liburma handle is tied to a thread.
+unsafe impl Send for Sender {}
+// SAFETY: a shared reference follows none of the pointers.
+unsafe impl Sync for Sender {}
+
+/// Whether a lone request that a post refused is certainly not queued. Bonding may leave `bad_wr`
+/// alone or point it at a copy, but a full queue takes nothing on any provider.
+pub(crate) fn is_not_queued(code: sys::urma_status_t, is_bad_wr: bool) -> bool {
+    is_bad_wr || is_full(code)
+}
+
+fn is_full(code: sys::urma_status_t) -> bool {
+    code == sys::URMA_ENOMEM || code == sys::URMA_EAGAIN
+}
+
+pub(crate) fn post_error(call: &'static str, code: sys::urma_status_t) -> Error {
+    if is_full(code) { Error::queue_full() } else { failure(call, code) }
+}
+
+impl Sender {
+    pub fn new(requests: WorkQueue<AnyOrder>, endpoint: Endpoint, limits: Limits) -> Self {
+        let functions = endpoint.queue.context().library().functions();
+        // SAFETY: the types differ only in what their first pointer points to.
+        #[allow(clippy::missing_transmute_annotations)]
+        let (post, handle) = unsafe {
+            match endpoint.handle {
+                Handle::Jetty(raw) => (transmute(functions.urma_post_jetty_send_wr), raw.get().cast()),
+                Handle::Jfs(raw) => (transmute(functions.urma_post_jfs_wr), raw.get().cast()),
+            }
+        };
+        let flag = SendOptions::new().flag;
+        let mut plain = Wr { opcode: sys::URMA_OPC_SEND, flag, ..Wr::default() };
+        plain.op.send.src.num_sge = 1;
+        Self {
+            chain: Chain::new(requests.config().max_pieces),
+            requests: ManuallyDrop::new(requests),
+            queue: endpoint.queue.clone(),
+            endpoint: ManuallyDrop::new(Box::new(endpoint)),
+            limits,
+            post,
+            handle,
+            plain,
+            piece: Box::default(),
+        }
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    pub fn endpoint_mut(&mut self) -> &mut Endpoint {
+        &mut self.endpoint
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.requests.in_flight()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.requests.config().depth
+    }
+
+    /// udma ignores an RC request's target, but bonding needs it.
+    #[inline(always)]
+    fn target(&self, to: To) -> *mut sys::urma_target_jetty_t {
+        match to {
+            To::Target(import, _) => import.raw.get(),
+            To::Bound => self.endpoint.bound.as_ref().map_or(ptr::null_mut(), |peer| peer.raw.get()),
+        }
+    }
+
+    /// Makes the C call, and on failure gives the status and `bad_wr`.
+    ///
+    /// # Safety
+    ///
+    /// The list must be well formed, and what it names must live until it completes.
+    #[inline(always)]
+    unsafe fn ring(&self, list: *mut Wr) -> Result<(), (sys::urma_status_t, *mut Wr)> {
+        let (mut bad, _pass) = (ptr::null_mut(), self.queue.0.gate.enter());
+        // SAFETY: every library has the function, the handle is live and its gate is held.
+        match unsafe { self.post.unwrap_unchecked()(self.handle, list, &mut bad) } {
+            sys::URMA_SUCCESS => Ok(()),
+            code => Err((code, bad)),
+        }
+    }
+
+    /// Posts one request.
+    ///
+    /// # Safety
+    ///
+    /// It must be the request that was staged last, well formed, and have no `next`.
+    #[inline(always)]
+    unsafe fn ring_one<P: Operand>(&mut self, request: *mut Wr, id: u64) -> Result<(), Refused<P>> {
+        // SAFETY: the ledger keeps what a staged request names.
+        unsafe { self.ring(request) }.map_err(|(code, bad)| {
+            let error = post_error(self.endpoint.handle.post_call(), code);
+            // SAFETY: it was staged last, and is withdrawn only if the device does not have it.
+            unsafe { self.requests.refused(id, error, is_not_queued(code, bad == request)) }
+        })
+    }
+
+    /// A signalled send, which is fastest for one buffer.
+    #[inline(always)]
+    pub fn send<P: Operand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
+        let mut request = Request::new(Operation::Send, tag);
+        request.max_len = self.limits.send;
+        if let To::Target(import, connection) = to {
+            if import.domain != self.limits.domain {
+                return self.send_slowly(to, source, tag);
+            }
+            (request.keep[0], request.connection) = (Some(import.clone()), connection);
+        }
+        let staged = match self.requests.stage_plain(source, &mut request) {
+            Ok(staged) => staged,
+            Err(source) => {
+                drop(request);
+                return self.send_slowly(to, source, tag);
+            }
+        };
+        (self.plain.tjetty, self.plain.user_ctx) = (self.target(to), staged.id);
+        let piece = &raw mut *self.piece;
+        self.plain.op.send.src.sge = piece;
+        let plain = &raw mut self.plain;
+        // SAFETY: a plain request has one piece, and it was just staged.
+        unsafe {
+            write_pieces(&staged, piece);
+            self.ring_one(plain, staged.id)
+        }
+    }
+
+    #[inline(never)]
+    fn send_slowly<P: Operand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
+        self.post(to, source, Work::Send, tag, &SendOptions::new())
+    }
+
+    /// Checks and stages a request, and adds it to the chain.
+    ///
+    /// # Safety
+    ///
+    /// The chain must have room for every request that the queue can still take, or for this one.
+    #[inline(always)]
+    unsafe fn enlist<P: Operand>(
+        &mut self,
+        to: To,
+        operand: P,
+        work: Work,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<u64, Refused<P>> {
+        let mut request = match self.limits.request(to, work, tag, options) {
+            Ok(request) => request,
+            Err(error) => return Err(Refused::new(error, Some(operand))),
+        };
+        let target = self.target(to);
+        // SAFETY: each request was just staged, within the queue's limit on pieces.
+        unsafe {
+            let operand = match self.requests.stage_plain(operand, &mut request) {
+                Ok(staged) => {
+                    self.chain.push(&staged, target, work, options);
+                    return Ok(staged.id);
+                }
+                Err(operand) => operand,
+            };
+            if options.flag.inline_flag() == 1 {
+                return self.enlist_inline(target, operand, work, request, options);
+            }
+            let staged = self.requests.stage(operand, request)?;
+            self.chain.push(&staged, target, work, options);
+            Ok(staged.id)
+        }
+    }
+
+    /// The driver copies inline bytes with the CPU, which must not touch a GPU's memory.
+    ///
+    /// # Safety
+    ///
+    /// As for `enlist`.
+    #[inline(never)]
+    unsafe fn enlist_inline<P: Operand>(
+        &mut self,
+        target: *mut sys::urma_target_jetty_t,
+        operand: P,
+        work: Work,
+        request: Request,
+        options: &SendOptions,
+    ) -> Result<u64, Refused<P>> {
+        let payload = operand.into();
+        let staged = if payload.is_cpu_accessible() {
+            self.requests.stage(payload, request).map_err(Refused::into_parts)
+        } else {
+            let cause = "inline bytes are copied by the CPU, which may not touch this memory";
+            Err((Error::new(ErrorKind::LocalAccess, "post", cause), Some(payload)))
+        };
+        let staged =
+            staged.map_err(|(error, payload)| Refused::new(error, payload.and_then(P::from_payload)))?;
+        // SAFETY: the request was just staged, within the queue's limit on pieces.
+        unsafe { self.chain.push(&staged, target, work, options) };
+        Ok(staged.id)
+    }
+
+    /// Posts any request.
+    #[inline(always)]
+    pub fn post<P: Operand>(
+        &mut self,
+        to: To,
+        operand: P,
+        work: Work,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<(), Refused<P>> {
+        self.chain.clear();
+        // SAFETY: an empty chain has room for one request, which is then the one staged last.
+        unsafe {
+            let id = self.enlist(to, operand, work, tag, options)?;
+            self.ring_only(id)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The chain must hold only the request `id`, which was staged last.
+    #[inline(always)]
+    unsafe fn ring_only<P: Operand>(&mut self, id: u64) -> Result<(), Refused<P>> {
+        let request = self.chain.request(0);
+        // SAFETY: passed on from the caller.
+        unsafe {
+            (*request).next = ptr::null_mut();
+            self.ring_one(request, id)
+        }
+    }
+
+    /// Posts a send or write of bytes that the driver copies during the call.
+    pub fn post_inline(
+        &mut self,
+        to: To,
+        bytes: &[u8],
+        work: Work,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<()> {
+        self.limits.check_lent("inline bytes")?;
+        let options = options.inline(true);
+        let request = self.limits.request(to, work, tag, &options)?;
+        let (len, room, limit) = (bytes.len(), request.remote_len, request.max_len);
+        if len > limit as usize {
+            let cause = format!("{len} bytes exceed this operation's inline limit of {limit}");
+            return Err(Error::new(ErrorKind::TooLong, "post", cause)
+                .with_cure("raise the queue's max_inline_data, or post a buffer"));
+        } else if len > room {
+            let cause = format!("{len} bytes do not fit in a remote range of {room}");
+            return Err(Error::new(ErrorKind::OutOfRange, "post", cause));
+        }
+        let span = Span { address: bytes.as_ptr().expose_provenance() as u64, len: len as u32, key: 0 };
+        let staged = self.requests.stage((), request)?;
+        let staged = Staged { spans: &span, keys: &0, count: 1, len: span.len, ..staged };
+        self.chain.clear();
+        // SAFETY: an empty chain has room for one request of one piece, whose bytes outlast the call.
+        unsafe {
+            self.chain.push(&staged, self.target(to), work, &options);
+            Ok(self.ring_only::<()>(staged.id)?)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// See `post_raw` on the public types.
+    pub unsafe fn post_raw(&mut self, request: &mut Wr, tag: u64) -> Result<()> {
+        (request.user_ctx, request.next) = (raw_id(tag), ptr::null_mut());
+        let call = self.endpoint.handle.post_call();
+        // SAFETY: passed on from the caller.
+        unsafe { self.ring(request) }.or_else(|(code, _)| match is_full(code) {
+            true => Err(Error::queue_full()),
+            false => status(call, code),
+        })
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        // SAFETY: neither is used again.
+        let (endpoint, requests) = unsafe {
+            (ManuallyDrop::take(&mut self.endpoint), ManuallyDrop::take(&mut self.requests))
+        };
+        endpoint.tear_down(requests);
+    }
+}
