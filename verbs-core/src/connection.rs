@@ -17,6 +17,20 @@ impl ConnectionId {
 
     const GENERATION: u64 = 1 << 32;
 
+    /// For a fabric that carries the id in a C record.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The inverse of `to_bits`.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
     /// Small, and unique among the connections that are open.
     #[inline]
     pub(crate) fn index(self) -> usize {

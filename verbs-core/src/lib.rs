@@ -60,6 +60,7 @@ pub mod provider {
     pub use crate::memory::{
         DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
     };
+    pub use crate::payload::AnyOperand;
     pub use crate::util::{checked_range, leak, lock, random_u64};
     pub use crate::wait::{Backoff, Deadline, WaitSet, set_nonblocking, wait_readable};
     pub use crate::wire::{Fabric, Format, MAX_DESCRIPTOR_LEN, Reader, Writer};

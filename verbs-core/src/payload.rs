@@ -43,6 +43,11 @@ impl Payload {
         self.len() == 0
     }
 
+    /// Whether the CPU may read all of it, as it does for an inline request.
+    pub fn is_cpu_accessible(&self) -> bool {
+        self.pieces().iter().filter_map(Self::piece).all(|piece| piece.region.kind.cpu_accessible)
+    }
+
     pub(crate) fn pieces(&self) -> &[Self] {
         match self {
             Self::List(pieces) => pieces,
@@ -112,6 +117,11 @@ pub trait Operand: Into<Payload> + Send + 'static {
         None
     }
 }
+
+/// Any [`Source`] or [`Sink`], for a fabric's code that serves both. Naming it unseals nothing.
+pub trait AnyOperand: Operand {}
+
+impl<T: Operand> AnyOperand for T {}
 
 macro_rules! operand {
     ($type:ty, $variant:ident, [$($role:ident),+] $($extra:tt)*) => {

@@ -78,6 +78,12 @@ pub trait Record: Send + Sync + Sized + 'static {
         None
     }
 
+    /// A connection that overrules the queue's and the route's, even if the queue is not routed.
+    #[inline(always)]
+    fn peer(&self) -> Option<ConnectionId> {
+        None
+    }
+
     /// The fabric's part of the completion. `operation` comes from the post, so it can be trusted.
     fn details(&self, operation: Operation) -> Self::Details;
 }

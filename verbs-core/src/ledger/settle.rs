@@ -50,6 +50,7 @@ impl<R: Record> Clerk<R> {
             let owner = (*lane).owner;
             let connection = match Self::IN_ORDER {
                 true => owner,
+                false if record.peer().is_some() => record.peer()?,
                 false if (*lane).routed => match record.connection() {
                     Some(connection) => connection,
                     None => self.routes.get(record.number()?)?.connection,
@@ -133,7 +134,7 @@ impl<R: Record> Clerk<R> {
                     vacate(slot, id, (!Self::IN_ORDER).then_some(&raw const (*lane).retired));
                 let connection =
                     if routed { self.connection_of(record) } else { held.connection(owner) };
-                (held, owner, connection)
+                (held, owner, record.peer().unwrap_or(connection))
             }
         };
         let operation = operation_of(id);
