@@ -86,7 +86,9 @@ impl Context {
                 return Err(Error::new(ErrorKind::Unsupported, "open", cause));
             }
             // The older request is the first field alone.
-            (sys::Generation::V25_12, _) => (sys::bonding::BONDP_USER_CTL_SET_BONDING_MODE_LEGACY, 4),
+            (sys::Generation::V25_12, _) => {
+                (sys::bonding::BONDP_USER_CTL_SET_BONDING_MODE_LEGACY, 4)
+            }
             _ => (sys::bonding::BONDP_USER_CTL_SET_BONDING_MODE, size_of_val(&setting) as u32),
         };
         let addr = (&raw mut setting).expose_provenance() as u64;
@@ -203,7 +205,8 @@ impl Drop for Shared {
     fn drop(&mut self) {
         let library = self.device.library();
         // SAFETY: every child holds the context, so none is left.
-        match status("urma_delete_context", unsafe { library.urma_delete_context(self.raw.get()) }) {
+        match status("urma_delete_context", unsafe { library.urma_delete_context(self.raw.get()) })
+        {
             Ok(()) => Scan::lock(library).context_closed(),
             Err(error) => leak(library.clone(), "a URMA context", &error),
         }

@@ -12,7 +12,8 @@ use rdma_sys_support::errno;
 
 use crate::call::{pointer, status};
 use crate::{
-    Context, ContextOptions, DeviceAttributes, Eid, EidEntry, Error, ErrorKind, Library, Result, sys,
+    Context, ContextOptions, DeviceAttributes, Eid, EidEntry, Error, ErrorKind, Library, Result,
+    sys,
 };
 
 /// Lists the devices of the system's liburma. No device is not an error.

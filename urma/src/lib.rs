@@ -52,7 +52,8 @@ mod target;
 
 pub use attributes::{DeviceAttributes, Port, PortState};
 pub use completion::{
-    Completion, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle, Completions, Details,
+    Completion, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle, Completions,
+    Details,
 };
 pub use context::Context;
 pub use descriptor::{JettyDescriptor, RegionDescriptor, TargetKind};

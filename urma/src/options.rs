@@ -59,7 +59,8 @@ impl ContextOptions {
                 return Error::new(ErrorKind::NoDevice, "open", "the device has no EID")
                     .with_cure("give it one with urma_admin");
             }
-            let entries = table.iter().map(|entry| format!("{} (index {})", entry.eid, entry.index));
+            let entries =
+                table.iter().map(|entry| format!("{} (index {})", entry.eid, entry.index));
             Error::invalid("open", "the device has no such EID")
                 .with_cure(format!("choose one of {}", entries.collect::<Vec<_>>().join(", ")))
         })

@@ -86,7 +86,11 @@ impl Drop for ImportedSegment {
 
 impl fmt::Debug for RemoteRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RemoteRegion({} bytes at {:#x}, {:?})", self.0.len, self.0.address, self.0.access)
+        write!(
+            f,
+            "RemoteRegion({} bytes at {:#x}, {:?})",
+            self.0.len, self.0.address, self.0.access
+        )
     }
 }
 

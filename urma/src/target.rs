@@ -38,7 +38,10 @@ impl Context {
     ///
     /// This sets up a transport channel, and **may block for 30 seconds** if the peer is gone.
     #[doc(alias = "urma_import_jetty", alias = "urma_import_jfr")]
-    pub fn import_target<M: Connectionless>(&self, descriptor: &JettyDescriptor) -> Result<Target<M>> {
+    pub fn import_target<M: Connectionless>(
+        &self,
+        descriptor: &JettyDescriptor,
+    ) -> Result<Target<M>> {
         let import = ImportedJetty::new(self, descriptor, M::MODE)?;
         Ok(Target { import, connection: ConnectionId::NONE, route: None, mode: PhantomData })
     }

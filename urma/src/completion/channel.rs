@@ -39,8 +39,9 @@ impl Channel {
         loop {
             let mut jfc = ptr::null_mut();
             // SAFETY: the JFCE is live, and there is room for the one event asked for.
-            match errno::capture(|| unsafe { library.urma_wait_jfc(self.raw.get(), 1, 0, &mut jfc) })
-            {
+            match errno::capture(|| unsafe {
+                library.urma_wait_jfc(self.raw.get(), 1, 0, &mut jfc)
+            }) {
                 (0, _) | (..0, libc::EAGAIN) => return Ok(()),
                 (..0, libc::EINTR | ERESTARTSYS) => {}
                 (..0, errno) => return Err(Error::os("urma_wait_jfc", errno)),

@@ -84,7 +84,8 @@ impl CompletionQueueBuilder {
 
         let mut poller = Poller::new(self.capacity)?;
         let jfc = Jfc::new(&self.context, poller.ledger(), self.vector, self.events)?;
-        let wait_set = jfc.channel.as_ref().map(|channel| WaitSet::new(channel.fd())).transpose()?;
+        let wait_set =
+            jfc.channel.as_ref().map(|channel| WaitSet::new(channel.fd())).transpose()?;
         wait_set.iter().for_each(|set| poller.set_waker(set.waker()));
         let reader = Reader::new(CompletionQueueHandle(Arc::new(jfc)));
         Ok(CompletionQueue { poller, reader, wait_set, solicited_only: self.solicited_only })
@@ -101,7 +102,13 @@ impl CompletionQueue {
     /// Starts one with other settings.
     pub fn builder(context: &Context, capacity: usize) -> CompletionQueueBuilder {
         let context = context.clone();
-        CompletionQueueBuilder { context, capacity, events: false, solicited_only: false, vector: 0 }
+        CompletionQueueBuilder {
+            context,
+            capacity,
+            events: false,
+            solicited_only: false,
+            vector: 0,
+        }
     }
 
     /// Gives the completions that are ready. Those left in the iterator come first next time.

@@ -83,8 +83,8 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
         other = Some(enter_first());
     }
     let number = doomed.number();
-    let mut desks = other.iter_mut().chain([&mut desk]);
-    if let Some(claimed) = desks.find_map(|desk| desk.claims.0.get_mut(&number)) {
+    let claimed = other.as_mut().and_then(|other| other.claims.0.get_mut(&number));
+    if let Some(claimed) = claimed.or(desk.claims.0.get_mut(&number)) {
         claimed.deletions.push(Box::new(move || drop(delete_when_harmless(doomed))));
         return Ok(());
     }

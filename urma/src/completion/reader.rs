@@ -39,7 +39,11 @@ impl Reader {
         let jfc = &*self.handle.0;
         // SAFETY: the JFC is live, the desk shows that its gate is held, and a record is a `urma_cr_t`.
         let count = unsafe {
-            jfc.context.library().urma_poll_jfc(jfc.raw.get(), BATCH as _, records.as_mut_ptr().cast())
+            jfc.context.library().urma_poll_jfc(
+                jfc.raw.get(),
+                BATCH as _,
+                records.as_mut_ptr().cast(),
+            )
         };
         match usize::try_from(count) {
             Ok(count) => Ok(Fetched { count, drained: count < self.full_read }),

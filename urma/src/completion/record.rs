@@ -104,7 +104,7 @@ impl provider::Record for Record {
     }
 
     #[inline(always)]
-    fn connection(&self) -> Option<ConnectionId> {
+    fn peer(&self) -> Option<ConnectionId> {
         let is_from_peer = self.0.flag.value & Self::FROM_PEER != 0;
         is_from_peer.then(|| ConnectionId::from_bits(self.0.user_data as u64))
     }

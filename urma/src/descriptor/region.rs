@@ -49,8 +49,8 @@ impl RegionDescriptor {
 
     /// Encodes it, in a form that every later release reads.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let flags =
-            (u8::from(self.is_bonded) * Self::BONDED) | (u8::from(!self.is_pinned) * Self::UNPINNED);
+        let flags = (u8::from(self.is_bonded) * Self::BONDED)
+            | (u8::from(!self.is_pinned) * Self::UNPINNED);
         let writer = FORMAT.writer().array(&self.eid.to_bytes()).u32(self.uasid);
         let writer = writer.u64(self.address).u64(self.len).u8(self.access.remote_bits()).u8(flags);
         writer.u32(self.token_id).u32(self.token).blob(&self.extension).finish()
@@ -73,7 +73,18 @@ impl RegionDescriptor {
         }
         extension::check_segment(extension).map_err(|problem| FORMAT.invalid(problem))?;
         let (access, extension) = (Access::from_remote_bits(access), extension.to_vec());
-        Ok(Self { eid, uasid, address, len, access, is_bonded, is_pinned, token_id, token, extension })
+        Ok(Self {
+            eid,
+            uasid,
+            address,
+            len,
+            access,
+            is_bonded,
+            is_pinned,
+            token_id,
+            token,
+            extension,
+        })
     }
 
     /// A `urma_seg_t`.

@@ -71,7 +71,7 @@ impl JettyBuilder {
 
     /// Creates an RC jetty, which can send once it is [bound](UnboundJetty::bind).
     pub fn build_rc(&self) -> Result<UnboundJetty> {
-        self.build_any().map(UnboundJetty)
+        self.build_any().map(super::jetty::UnboundJetty)
     }
 
     /// Creates a UM jetty.
@@ -86,8 +86,11 @@ impl JettyBuilder {
         if let Some(group) = &self.group {
             context.check_same("create", group.context())?;
             if M::MODE != TransportMode::Rm || jfr.token != group.token() {
-                return Err(Error::invalid("create", "a group's members are RM and share its token")
-                    .with_cure("build their receive queue with group()"));
+                return Err(Error::invalid(
+                    "create",
+                    "a group's members are RM and share its token",
+                )
+                .with_cure("build their receive queue with group()"));
             }
         }
         // `shared.jfc` stays null: deletion would not purge one that differs from the JFR's own.
@@ -102,7 +105,8 @@ impl JettyBuilder {
         let plan_jfr = Some((jfr.clone(), self.shared.is_some()));
         let plan = Plan { queue, mode: M::MODE, settings: self.send, connection, jfr: plan_jfr };
         let sender = plan.build(|| {
-            let (membership, mut config) = (self.group.as_ref().map(|g| g.join()).transpose()?, config);
+            let (membership, mut config) =
+                (self.group.as_ref().map(|g| g.join()).transpose()?, config);
             // SAFETY: the JFC, the JFR and the group are live, and the endpoint keeps them.
             let raw = pointer("urma_create_jetty", || unsafe {
                 context.library().urma_create_jetty(context.as_raw(), &mut config)

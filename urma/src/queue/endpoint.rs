@@ -80,7 +80,8 @@ impl Plan<'_> {
         mut create: impl FnMut() -> Result<(Handle, Option<Membership>)>,
     ) -> Result<Sender> {
         let Self { queue, mode, settings, connection, jfr } = self;
-        let (context, ledger, connection) = (queue.context(), &queue.0.ledger, Arc::new(connection));
+        let (context, ledger, connection) =
+            (queue.context(), &queue.0.ledger, Arc::new(connection));
         let requests = ledger.open_queue(settings.for_ledger(context, connection.id()))?;
         let marker_room = ledger.reserve(1)?;
         let mut endpoint = with_fresh_number(|| {

@@ -8,7 +8,7 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::OnceLock;
 
-use verbs_core::provider::{AnyOrder, Operand, QueueConfig, Request, Route, WorkQueue, leak};
+use verbs_core::provider::{AnyOperand, AnyOrder, QueueConfig, Request, Route, WorkQueue, leak};
 
 use crate::call::{Raw, pointer};
 use crate::completion::{Desk, Doomed, delete_when_harmless};
@@ -73,7 +73,8 @@ impl Jfr {
     ) -> Result<Self> {
         let (depth, max_pieces) = (config.depth as usize, config.max_sge.into());
         let domain = self.queue.context().0.domain;
-        let shape = QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed: is_shared };
+        let shape =
+            QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed: is_shared };
         let receives = self.queue.0.ledger.open_queue(shape)?;
         receives.set_number(self.id().id);
         let mut pieces = vec![sys::urma_sge_t::default(); max_pieces];
@@ -100,7 +101,7 @@ impl Jfr {
     ///
     /// The JFR must have been opened.
     #[inline(always)]
-    pub unsafe fn post<P: Operand>(&self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+    pub unsafe fn post<P: AnyOperand>(&self, sink: P, tag: u64) -> Result<(), Refused<P>> {
         let jfc = &*self.queue.0;
         let _pass = jfc.gate.enter();
         // SAFETY: the gate is held, and the caller says that there is a `Posting`.
@@ -179,7 +180,9 @@ impl Doomed for Remains {
 
     unsafe fn delete(&self, _: &mut Desk) -> (&'static str, sys::urma_status_t) {
         // SAFETY: every jetty holds its JFR, so none is left, and the caller holds the gate.
-        ("urma_delete_jfr", unsafe { self.queue.context().library().urma_delete_jfr(self.raw.get()) })
+        ("urma_delete_jfr", unsafe {
+            self.queue.context().library().urma_delete_jfr(self.raw.get())
+        })
     }
 
     unsafe fn release(mut self, deleted: Result<()>) -> Result<()> {

@@ -32,6 +32,10 @@ fn with_fresh_number<T, S>(mut create: impl FnMut() -> Result<Result<T, S>>) -> 
             Err(spare) => spares.push(spare),
         }
     }
-    Err(Error::new(ErrorKind::Busy, "create", "the device gives only numbers that were just in use")
-        .with_cure("poll the completion queue, then try again"))
+    Err(Error::new(
+        ErrorKind::Busy,
+        "create",
+        "the device gives only numbers that were just in use",
+    )
+    .with_cure("poll the completion queue, then try again"))
 }

@@ -173,7 +173,8 @@ impl ReceiveQueue {
         // Deletion would purge the messages that have come.
         queue.iter_mut().try_for_each(|queue| queue.catch_up())?;
         drop(self.user);
-        let busy = || Error::new(ErrorKind::Busy, "close", "a clone or a jetty still uses the queue");
+        let busy =
+            || Error::new(ErrorKind::Busy, "close", "a clone or a jetty still uses the queue");
         Arc::into_inner(self.jfr).ok_or_else(busy)?.delete()?;
         queue.map_or(Ok(Vec::new()), |queue| queue.catch_up().map(|()| queue.take_completions(id)))
     }

@@ -85,7 +85,8 @@ impl Teardown {
             // A bonded JFS cannot be flushed, and its requests wait for the deletion.
             let Ok(count @ 1..) = usize::try_from(count) else { return };
             // SAFETY: the array is initialised, and has at least `room` records.
-            let flushed = unsafe { std::slice::from_raw_parts(start.cast::<Record>(), count.min(room)) };
+            let flushed =
+                unsafe { std::slice::from_raw_parts(start.cast::<Record>(), count.min(room)) };
             desk.flushed.extend(flushed);
             desk.needs_care = true;
         }
@@ -109,7 +110,9 @@ impl Teardown {
         let endpoint = &mut *self.endpoint;
         if let (Handle::Jetty(raw), Some(_)) = (endpoint.handle, &endpoint.bound) {
             // SAFETY: the jetty is live and bound, and nothing posts to it any more.
-            status("urma_unbind_jetty", unsafe { endpoint.library().urma_unbind_jetty(raw.get()) })?;
+            status("urma_unbind_jetty", unsafe {
+                endpoint.library().urma_unbind_jetty(raw.get())
+            })?;
         }
         Ok(())
     }
@@ -209,8 +212,12 @@ pub(super) fn close<'a>(
             queues.iter_mut().try_for_each(|queue| queue.catch_up())?;
             return Ok(queues.iter_mut().flat_map(|queue| queue.take_completions(id)).collect());
         } else if deadline.has_passed() {
-            return Err(Error::new(ErrorKind::TimedOut, "close", "nobody polled its completion queue")
-                .with_cure("pass the completion queue to close, or poll it on another thread"));
+            return Err(Error::new(
+                ErrorKind::TimedOut,
+                "close",
+                "nobody polled its completion queue",
+            )
+            .with_cure("pass the completion queue to close, or poll it on another thread"));
         }
         if queues.iter_mut().map(|queue| queue.pump()).sum::<Result<usize>>()? == 0 {
             backoff.pause(deadline);

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::{fmt, ptr};
 
-use verbs_core::provider::Operand;
+use verbs_core::provider::AnyOperand;
 
 use super::{SendOptions, Sender, To, Work, is_not_queued, post_error};
 use crate::{Payload, Refused, Result, Rm};
@@ -23,12 +23,12 @@ pub(super) struct Enlisting<'a>(&'a mut Sender);
 
 impl Enlisting<'_> {
     #[inline(always)]
-    pub fn send<P: Operand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
+    pub fn send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
         self.post(to, source, Work::Send, tag, &SendOptions::new())
     }
 
     #[inline(always)]
-    pub fn post<P: Operand>(
+    pub fn post<P: AnyOperand>(
         &mut self,
         to: To,
         operand: P,

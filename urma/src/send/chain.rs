@@ -43,7 +43,12 @@ pub(crate) unsafe fn write_pieces(staged: &Staged, to: *mut sys::urma_sge_t) {
             let (span, key) = (*staged.spans.add(index), *staged.keys.add(index));
             let tseg = ptr::with_exposed_provenance_mut(key as usize);
             let user_tseg = ptr::null_mut();
-            to.add(index).write(sys::urma_sge_t { addr: span.address, len: span.len, tseg, user_tseg });
+            to.add(index).write(sys::urma_sge_t {
+                addr: span.address,
+                len: span.len,
+                tseg,
+                user_tseg,
+            });
         }
     }
 }

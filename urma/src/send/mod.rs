@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr;
 
-use verbs_core::provider::{AnyOrder, Operand, Request, Span, Staged, WorkQueue, raw_id};
+use verbs_core::provider::{AnyOperand, AnyOrder, Request, Span, Staged, WorkQueue, raw_id};
 
 pub use batch::Batch;
 pub(crate) use chain::write_pieces;
@@ -66,7 +66,9 @@ impl Sender {
         #[allow(clippy::missing_transmute_annotations)]
         let (post, handle) = unsafe {
             match endpoint.handle {
-                Handle::Jetty(raw) => (transmute(functions.urma_post_jetty_send_wr), raw.get().cast()),
+                Handle::Jetty(raw) => {
+                    (transmute(functions.urma_post_jetty_send_wr), raw.get().cast())
+                }
                 Handle::Jfs(raw) => (transmute(functions.urma_post_jfs_wr), raw.get().cast()),
             }
         };
@@ -107,7 +109,9 @@ impl Sender {
     fn target(&self, to: To) -> *mut sys::urma_target_jetty_t {
         match to {
             To::Target(import, _) => import.raw.get(),
-            To::Bound => self.endpoint.bound.as_ref().map_or(ptr::null_mut(), |peer| peer.raw.get()),
+            To::Bound => {
+                self.endpoint.bound.as_ref().map_or(ptr::null_mut(), |peer| peer.raw.get())
+            }
         }
     }
 
@@ -132,7 +136,11 @@ impl Sender {
     ///
     /// It must be the request that was staged last, well formed, and have no `next`.
     #[inline(always)]
-    unsafe fn ring_one<P: Operand>(&mut self, request: *mut Wr, id: u64) -> Result<(), Refused<P>> {
+    unsafe fn ring_one<P: AnyOperand>(
+        &mut self,
+        request: *mut Wr,
+        id: u64,
+    ) -> Result<(), Refused<P>> {
         // SAFETY: the ledger keeps what a staged request names.
         unsafe { self.ring(request) }.map_err(|(code, bad)| {
             let error = post_error(self.endpoint.handle.post_call(), code);
@@ -143,14 +151,15 @@ impl Sender {
 
     /// A signalled send, which is fastest for one buffer.
     #[inline(always)]
-    pub fn send<P: Operand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
+    pub fn send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
         let mut request = Request::new(Operation::Send, tag);
         request.max_len = self.limits.send;
         if let To::Target(import, connection) = to {
             if import.domain != self.limits.domain {
                 return self.send_slowly(to, source, tag);
             }
-            (request.keep[0], request.connection) = (Some(import.clone()), connection);
+            request.keep[0] = Some(import.clone());
+            request.connection = connection;
         }
         let staged = match self.requests.stage_plain(source, &mut request) {
             Ok(staged) => staged,
@@ -171,7 +180,12 @@ impl Sender {
     }
 
     #[inline(never)]
-    fn send_slowly<P: Operand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
+    fn send_slowly<P: AnyOperand>(
+        &mut self,
+        to: To,
+        source: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
         self.post(to, source, Work::Send, tag, &SendOptions::new())
     }
 
@@ -181,7 +195,7 @@ impl Sender {
     ///
     /// The chain must have room for every request that the queue can still take, or for this one.
     #[inline(always)]
-    unsafe fn enlist<P: Operand>(
+    unsafe fn enlist<P: AnyOperand>(
         &mut self,
         to: To,
         operand: P,
@@ -218,7 +232,7 @@ impl Sender {
     ///
     /// As for `enlist`.
     #[inline(never)]
-    unsafe fn enlist_inline<P: Operand>(
+    unsafe fn enlist_inline<P: AnyOperand>(
         &mut self,
         target: *mut sys::urma_target_jetty_t,
         operand: P,
@@ -233,8 +247,8 @@ impl Sender {
             let cause = "inline bytes are copied by the CPU, which may not touch this memory";
             Err((Error::new(ErrorKind::LocalAccess, "post", cause), Some(payload)))
         };
-        let staged =
-            staged.map_err(|(error, payload)| Refused::new(error, payload.and_then(P::from_payload)))?;
+        let staged = staged
+            .map_err(|(error, payload)| Refused::new(error, payload.and_then(P::from_payload)))?;
         // SAFETY: the request was just staged, within the queue's limit on pieces.
         unsafe { self.chain.push(&staged, target, work, options) };
         Ok(staged.id)
@@ -242,7 +256,7 @@ impl Sender {
 
     /// Posts any request.
     #[inline(always)]
-    pub fn post<P: Operand>(
+    pub fn post<P: AnyOperand>(
         &mut self,
         to: To,
         operand: P,
@@ -262,7 +276,7 @@ impl Sender {
     ///
     /// The chain must hold only the request `id`, which was staged last.
     #[inline(always)]
-    unsafe fn ring_only<P: Operand>(&mut self, id: u64) -> Result<(), Refused<P>> {
+    unsafe fn ring_only<P: AnyOperand>(&mut self, id: u64) -> Result<(), Refused<P>> {
         let request = self.chain.request(0);
         // SAFETY: passed on from the caller.
         unsafe {
@@ -292,7 +306,8 @@ impl Sender {
             let cause = format!("{len} bytes do not fit in a remote range of {room}");
             return Err(Error::new(ErrorKind::OutOfRange, "post", cause));
         }
-        let span = Span { address: bytes.as_ptr().expose_provenance() as u64, len: len as u32, key: 0 };
+        let span =
+            Span { address: bytes.as_ptr().expose_provenance() as u64, len: len as u32, key: 0 };
         let staged = self.requests.stage((), request)?;
         let staged = Staged { spans: &span, keys: &0, count: 1, len: span.len, ..staged };
         self.chain.clear();

@@ -83,7 +83,9 @@ impl Limits {
                 check_word(flag, 8)?;
                 (Operation::Write, self.write, 11, Some((remote, Access::REMOTE_WRITE)))
             }
-            Work::Read(remote) => (Operation::Read, self.read, 6, Some((remote, Access::REMOTE_READ))),
+            Work::Read(remote) => {
+                (Operation::Read, self.read, 6, Some((remote, Access::REMOTE_READ)))
+            }
             Work::CompareSwap { remote, size, .. } => {
                 self.check_atomic(remote, size, self.compare_swap)?;
                 (Operation::CompareSwap, u32::MAX, 1, Some((remote, Access::REMOTE_ATOMIC)))
@@ -109,7 +111,8 @@ impl Limits {
             if import.domain != self.domain {
                 return Err(wrong_context("post"));
             }
-            (request.keep[0], request.connection) = (Some(import.clone()), connection);
+            request.keep[0] = Some(import.clone());
+            request.connection = connection;
         }
         Ok(request)
     }
@@ -128,7 +131,10 @@ impl Limits {
         }
         match options.immediate {
             Some(_) if !takes_immediate => {
-                return Err(Error::invalid("post", "only a send or a plain write has an immediate"));
+                return Err(Error::invalid(
+                    "post",
+                    "only a send or a plain write has an immediate",
+                ));
             }
             Some(value) if value > self.immediate => {
                 let cause = format!("a bonding device would cut {value:#x} down to 20 bits");
