@@ -1,0 +1,100 @@
+/* A liburma that moves no data: every posted request completes at once, on the one JFC.
+ * It has the symbols of v25.12.0. No distribution packages UMDK's headers, so the few fields that it
+ * touches are declared here, at the offsets that urma-sys asserts. */
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { RING = 1 << 16, SIGNALLED = 1 << 5, RECEIVE = 1, JETTY = 2, FLUSH_DONE = 13 };
+
+struct sge { uint64_t addr; uint32_t len; void *tseg, *user_tseg; };
+struct send_wr { uint32_t opcode, flag; void *target; uint64_t id, op[6]; struct send_wr *next; };
+struct recv_wr { struct sge *sge; uint32_t count; uint64_t id; struct recv_wr *next; };
+struct cr { uint32_t status; uint64_t id; uint32_t opcode; uint8_t flag; uint32_t len; uint64_t rest[6]; };
+
+static struct cr ring[RING];
+static unsigned head, tail;
+
+int urma_post_jetty_send_wr(void *jetty, struct send_wr *wr, void *bad)
+{
+	for (; wr; wr = wr->next)
+		if (wr->flag & SIGNALLED)
+			ring[tail++ % RING] = (struct cr){.id = wr->id, .flag = JETTY};
+	return 0;
+}
+
+int urma_post_jfr_wr(void *jfr, struct recv_wr *wr, void *bad)
+{
+	for (; wr; wr = wr->next)
+		ring[tail++ % RING] = (struct cr){.id = wr->id, .flag = JETTY | RECEIVE, .len = wr->sge->len};
+	return 0;
+}
+
+int urma_post_jetty_recv_wr(void *jetty, struct recv_wr *wr, void *bad)
+{
+	return urma_post_jfr_wr(jetty, wr, bad);
+}
+
+int urma_poll_jfc(void *jfc, int most, struct cr *cr)
+{
+	int n = 0;
+	while (n < most && head != tail)
+		cr[n++] = ring[head++ % RING];
+	return n;
+}
+
+int urma_modify_jetty(void *jetty, void *attr)
+{
+	ring[tail++ % RING] = (struct cr){.status = FLUSH_DONE, .flag = JETTY};
+	return 0;
+}
+
+void *urma_get_device_list(int *n)
+{
+	static _Alignas(8) char device[4184] = "null0";
+	static void *devices[] = {device, NULL};
+	*n = 1;
+	return devices;
+}
+
+int urma_query_device(void *device, uint32_t *attr)
+{
+	enum { FIRST_LIMIT = 20 / 4, MAX_MSG_SIZE = 72 / 4, TRANS_MODE = 120 / 4 };
+	memset(attr, 0, 368);
+	for (int word = FIRST_LIMIT; word <= MAX_MSG_SIZE; word++)
+		attr[word] = RING;
+	attr[TRANS_MODE] = 7;
+	return 0;
+}
+
+void *urma_get_eid_list(void *device, uint32_t *n)
+{
+	static uint64_t entry[3];
+	*n = 1;
+	return entry;
+}
+
+void *urma_create_context(void *device, uint32_t index)
+{
+	enum { ASYNC_FD = 20 / 4 };
+	static _Alignas(8) int context[28] = {[ASYNC_FD] = -1};
+	return context;
+}
+
+#define MAKES(name) void *urma_##name(void) { return calloc(1, 512); }
+MAKES(create_jfc) MAKES(create_jfr) MAKES(create_jetty) MAKES(import_jetty) MAKES(alloc_token_id)
+MAKES(register_seg)
+
+/* Success, or null. */
+#define ZERO(name) long urma_##name(void) { return 0; }
+ZERO(u32_to_eid) ZERO(str_to_eid) ZERO(init) ZERO(uninit) ZERO(free_device_list) ZERO(free_eid_list)
+ZERO(get_device_by_name) ZERO(get_device_by_eid) ZERO(delete_context) ZERO(modify_jfc) ZERO(delete_jfc)
+ZERO(create_jfs) ZERO(modify_jfs) ZERO(query_jfs) ZERO(delete_jfs) ZERO(flush_jfs) ZERO(modify_jfr)
+ZERO(query_jfr) ZERO(delete_jfr) ZERO(import_jfr) ZERO(unimport_jfr) ZERO(advise_jfr)
+ZERO(advise_jfr_async) ZERO(unadvise_jfr) ZERO(query_jetty) ZERO(delete_jetty) ZERO(unimport_jetty)
+ZERO(advise_jetty) ZERO(unadvise_jetty) ZERO(bind_jetty) ZERO(unbind_jetty) ZERO(flush_jetty)
+ZERO(create_jetty_grp) ZERO(delete_jetty_grp) ZERO(create_jfce) ZERO(delete_jfce) ZERO(get_async_event)
+ZERO(ack_async_event) ZERO(free_token_id) ZERO(unregister_seg) ZERO(import_seg) ZERO(unimport_seg)
+ZERO(post_jfs_wr) ZERO(write) ZERO(read) ZERO(send) ZERO(recv) ZERO(rearm_jfc) ZERO(wait_jfc)
+ZERO(ack_jfc) ZERO(get_uasid) ZERO(user_ctl) ZERO(register_log_func) ZERO(unregister_log_func)
+ZERO(log_get_level) ZERO(log_set_level) ZERO(import_jetty_ex)
