@@ -91,6 +91,8 @@ impl Ring {
                 if recycled.is_none() {
                     desk.fresh += 1;
                     (*slot).state.store(offset, Ordering::Relaxed);
+                    (*slot).peer = ConnectionId::NONE;
+                    (&raw mut (*slot).keep).write([None, None]);
                 }
                 (*slot).lane = Arc::as_ptr(&lane);
                 if last.is_null() {

@@ -133,7 +133,7 @@ impl<D: Discipline> WorkQueue<D> {
             let len = (*span).len;
             if (*header).domain != self.gate
                 || !request.signalled
-                || (D::IN_ORDER && !is_bare)
+                || ((D::IN_ORDER || request.operation == Operation::Receive) && !is_bare)
                 || len > request.max_len
                 || len as usize > request.remote_len
                 || request.max_pieces == 0
@@ -148,8 +148,7 @@ impl<D: Discipline> WorkQueue<D> {
             std::mem::forget(operand);
             (*slot).buffer = header;
             if !D::IN_ORDER {
-                (*slot).peer = request.connection;
-                (*slot).keep = MaybeUninit::new(std::mem::take(&mut request.keep));
+                Slot::add_extras(slot, request);
             }
             let id = self.publish(slot, state, PLAIN, request);
             Ok(Staged {
@@ -197,8 +196,7 @@ impl<D: Discipline> WorkQueue<D> {
         // SAFETY: a free slot of the ring is the poster's until its state is stored.
         let id = unsafe {
             (*slot).payload = MaybeUninit::new(payload);
-            (*slot).peer = request.connection;
-            (*slot).keep = MaybeUninit::new(std::mem::take(&mut request.keep));
+            Slot::add_extras(slot, &mut request);
             ((*slot).previous, (*slot).run, (*slot).len) = (self.previous, self.run, len);
             self.publish(slot, state, 0, &request)
         };

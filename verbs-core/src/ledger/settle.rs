@@ -48,15 +48,14 @@ impl<R: Record> Clerk<R> {
             let slot = finder.busy_slot(id)?;
             let (header, lane) = ((*slot).buffer, (*slot).lane);
             let owner = (*lane).owner;
-            let connection = match Self::IN_ORDER {
+            let mut connection = match Self::IN_ORDER {
                 true => owner,
                 false if record.peer().is_some() => record.peer()?,
                 false if (*lane).routed => match record.connection() {
                     Some(connection) => connection,
                     None => self.routes.get(record.number()?)?.connection,
                 },
-                false if (*slot).peer == ConnectionId::NONE => owner,
-                false => (*slot).peer,
+                false => owner,
             };
             if id & RECEIVE != 0 {
                 if record.received() > (*header).whole.len {
@@ -67,11 +66,19 @@ impl<R: Record> Clerk<R> {
             let (tag, len, operation) = ((*slot).tag, (*header).filled.len, operation_of(id));
             if Self::IN_ORDER {
                 Slot::free(slot, id);
-            } else {
-                let keep = (*slot).keep.assume_init_read();
+            } else if id & RECEIVE != 0 {
+                // A plain receive has no extras.
                 (*lane).retired.add_one();
                 Slot::free(slot, id);
-                drop(keep);
+            } else {
+                let (peer, first, second) = Slot::take_extras(slot);
+                if peer != ConnectionId::NONE && !(*lane).routed {
+                    connection = peer;
+                }
+                (*lane).retired.add_one();
+                Slot::free(slot, id);
+                drop(first);
+                drop(second);
             }
             let details = record.details(operation);
             let buffer = Buffer::from_raw(NonNull::new_unchecked(header));

@@ -17,8 +17,8 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Anchor;
 use super::lane::Lane;
+use super::{Anchor, Request};
 use crate::buffer::Header;
 use crate::{Buffer, ConnectionId, Operation, Pages, Payload, Result};
 
@@ -79,9 +79,9 @@ pub(super) struct Slot {
     pub tag: u64,
     /// A plain request's payload.
     pub buffer: *mut Header,
-    /// `peer` and `keep` are not set for a plain request of an `InOrder` queue.
+    /// `peer` and `keep` are empty in a free slot, so a request without them writes neither.
     pub peer: ConnectionId,
-    pub keep: MaybeUninit<[Option<Anchor>; 2]>,
+    pub keep: [Option<Anchor>; 2],
     /// The rest is set only for a request that is not plain.
     pub payload: MaybeUninit<Payload>,
     /// The unsignalled request just before this one, and how many there are in a row.
@@ -104,6 +104,42 @@ pub(super) struct Contents {
 }
 
 impl Slot {
+    /// Moves a request's connection and anchors in.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be free, and the caller's.
+    #[inline(always)]
+    pub unsafe fn add_extras(slot: *mut Self, request: &mut Request) {
+        let [first, second] = &mut request.keep;
+        // SAFETY: passed on from the caller. The fields are empty, so nothing is overwritten.
+        unsafe {
+            if request.connection != ConnectionId::NONE {
+                (*slot).peer = request.connection;
+            }
+            if let Some(anchor) = first.take() {
+                (&raw mut (*slot).keep[0]).write(Some(anchor));
+            }
+            if let Some(anchor) = second.take() {
+                (&raw mut (*slot).keep[1]).write(Some(anchor));
+            }
+        }
+    }
+
+    /// Moves a request's connection and anchors out.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be busy, and the caller's alone.
+    #[inline(always)]
+    pub unsafe fn take_extras(slot: *mut Self) -> (ConnectionId, Option<Anchor>, Option<Anchor>) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let peer = std::mem::replace(&mut (*slot).peer, ConnectionId::NONE);
+            (peer, (*slot).keep[0].take(), (*slot).keep[1].take())
+        }
+    }
+
     /// Empties a slot, which stays busy until [`Slot::free`].
     ///
     /// # Safety
@@ -114,10 +150,11 @@ impl Slot {
     pub unsafe fn take(slot: *mut Self, id: u64, in_order: bool) -> Contents {
         // SAFETY: the id's flags and the discipline say which fields staging has set.
         unsafe {
-            let (peer, keep) = match id & PLAIN != 0 && in_order {
-                true => (ConnectionId::NONE, [None, None]),
-                false => ((*slot).peer, (*slot).keep.assume_init_read()),
+            let (peer, first, second) = match id & PLAIN != 0 && in_order {
+                true => (ConnectionId::NONE, None, None),
+                false => Self::take_extras(slot),
             };
+            let keep = [first, second];
             let (payload, previous, run, len) = if id & PLAIN != 0 {
                 let buffer = Buffer::from_raw(NonNull::new_unchecked((*slot).buffer));
                 let len = buffer.len() as u32;
