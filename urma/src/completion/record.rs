@@ -187,41 +187,49 @@ impl provider::Details for Details {
         provider::Record::details(&record, Operation::Send)
     }
 
+    /// Passes the status by value, so that a completion need not be in memory.
+    #[inline(always)]
     fn error(&self, operation: Operation) -> Error {
-        use ErrorKind::*;
-        let (kind, cause, cure) = match self.status {
-            sys::URMA_CR_UNSUPPORTED_OPCODE_ERR => (Unsupported, "the device cannot do it", None),
-            sys::URMA_CR_LOC_LEN_ERR => (TooLong, "it is too long for its buffer or channel", None),
-            sys::URMA_CR_LOC_ACCESS_ERR => (LocalAccess, "the device may not use its memory", None),
-            sys::URMA_CR_REM_RESP_LEN_ERR => (TooLong, "the peer refused its length", None),
-            sys::URMA_CR_REM_UNSUPPORTED_REQ_ERR => (Unsupported, "the peer cannot do it", None),
-            sys::URMA_CR_REM_OPERATION_ERR => (Device, "the peer's device failed", None),
-            sys::URMA_CR_REM_ACCESS_ABORT_ERR => (
-                RemoteAccess,
-                "the peer refused the token, the range or the kind of access",
-                Some("ask the peer for a current descriptor"),
-            ),
-            sys::URMA_CR_ACK_TIMEOUT_ERR => (
-                Unreachable,
-                "the peer did not answer",
-                Some("check that its jetty is open, and that the priority carries the TP type"),
-            ),
-            sys::URMA_CR_RNR_RETRY_CNT_EXC_ERR => (
-                ReceiverNotReady,
-                "the peer had no receive posted",
-                Some("post receives first; on a bonding device, try BondingLevel::IoDie"),
-            ),
-            sys::URMA_CR_WR_FLUSH_ERR | sys::URMA_CR_WR_UNHANDLED => {
-                (Cancelled, "its queue failed or was closed first", None)
-            }
-            sys::URMA_CR_LOC_DATA_POISON | sys::URMA_CR_REM_DATA_POISON => {
-                (Device, "its data was corrupt in memory", None)
-            }
-            _ => (Device, "the device failed", None),
-        };
-        let cause = format!("{operation:?} failed with {:?}: {cause}", self.status);
-        cure.into_iter().fold(Error::new(kind, "urma_poll_jfc", cause), Error::with_cure)
+        failure(self.status, operation)
     }
+}
+
+#[cold]
+#[inline(never)]
+fn failure(status: sys::urma_cr_status_t, operation: Operation) -> Error {
+    use ErrorKind::*;
+    let (kind, cause, cure) = match status {
+        sys::URMA_CR_UNSUPPORTED_OPCODE_ERR => (Unsupported, "the device cannot do it", None),
+        sys::URMA_CR_LOC_LEN_ERR => (TooLong, "it is too long for its buffer or channel", None),
+        sys::URMA_CR_LOC_ACCESS_ERR => (LocalAccess, "the device may not use its memory", None),
+        sys::URMA_CR_REM_RESP_LEN_ERR => (TooLong, "the peer refused its length", None),
+        sys::URMA_CR_REM_UNSUPPORTED_REQ_ERR => (Unsupported, "the peer cannot do it", None),
+        sys::URMA_CR_REM_OPERATION_ERR => (Device, "the peer's device failed", None),
+        sys::URMA_CR_REM_ACCESS_ABORT_ERR => (
+            RemoteAccess,
+            "the peer refused the token, the range or the kind of access",
+            Some("ask the peer for a current descriptor"),
+        ),
+        sys::URMA_CR_ACK_TIMEOUT_ERR => (
+            Unreachable,
+            "the peer did not answer",
+            Some("check that its jetty is open, and that the priority carries the TP type"),
+        ),
+        sys::URMA_CR_RNR_RETRY_CNT_EXC_ERR => (
+            ReceiverNotReady,
+            "the peer had no receive posted",
+            Some("post receives first; on a bonding device, try BondingLevel::IoDie"),
+        ),
+        sys::URMA_CR_WR_FLUSH_ERR | sys::URMA_CR_WR_UNHANDLED => {
+            (Cancelled, "its queue failed or was closed first", None)
+        }
+        sys::URMA_CR_LOC_DATA_POISON | sys::URMA_CR_REM_DATA_POISON => {
+            (Device, "its data was corrupt in memory", None)
+        }
+        _ => (Device, "the device failed", None),
+    };
+    let cause = format!("{operation:?} failed with {status:?}: {cause}");
+    cure.into_iter().fold(Error::new(kind, "urma_poll_jfc", cause), Error::with_cure)
 }
 
 impl fmt::Debug for Details {

@@ -13,7 +13,7 @@ use verbs_core::provider::{AnyOperand, AnyOrder, QueueConfig, Request, Route, Wo
 use crate::call::{Raw, pointer};
 use crate::completion::{Desk, Doomed, delete_when_harmless};
 use crate::event::Subject;
-use crate::send::{is_not_queued, post_error, write_pieces};
+use crate::send::{is_not_queued, post_error, update_piece, write_pieces};
 use crate::{CompletionQueueHandle, ConnectionId, Operation, Refused, Result, TransportMode, sys};
 
 pub(crate) struct Jfr {
@@ -28,11 +28,55 @@ pub(crate) struct Jfr {
     subject: Option<Subject>,
 }
 
+type Wr = sys::urma_jfr_wr_t;
+type PostFn = unsafe extern "C" fn(*mut sys::urma_jfr_t, *mut Wr, *mut *mut Wr) -> i32;
+
 struct Posting {
     receives: WorkQueue<AnyOrder>,
     /// Points at `pieces`. Only the id and the pieces change.
     request: sys::urma_jfr_wr_t,
     _pieces: Vec<sys::urma_sge_t>,
+    raw: Raw<sys::urma_jfr_t>,
+    post: Option<PostFn>,
+}
+
+/// Each method needs the JFR to be live and its gate to be held.
+impl Posting {
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_slowly<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+        let staged = self.receives.stage(sink, Request::new(Operation::Receive, tag))?;
+        self.request.src.num_sge = staged.count as u32;
+        // SAFETY: the request was just staged, and there is room for the queue's limit on pieces.
+        let posted = unsafe {
+            write_pieces(&staged, self.request.src.sge);
+            self.ring(staged.id)
+        };
+        self.request.src.num_sge = 1;
+        posted
+    }
+
+    /// `id` must have been staged last, with the pieces that the request has.
+    #[inline(always)]
+    unsafe fn ring<P: AnyOperand>(&mut self, id: u64) -> Result<(), Refused<P>> {
+        self.request.user_ctx = id;
+        let (list, mut bad) = (&raw mut self.request, ptr::null_mut());
+        // SAFETY: every library has the function, and the ledger keeps the request's memory.
+        unsafe {
+            match self.post.unwrap_unchecked()(self.raw.get(), list, &mut bad) {
+                sys::URMA_SUCCESS => Ok(()),
+                code => Err(self.refusal(code, bad == list)),
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn refusal<P: AnyOperand>(&mut self, code: i32, is_bad_wr: bool) -> Refused<P> {
+        let (id, error) = (self.request.user_ctx, post_error("urma_post_jfr_wr", code));
+        // SAFETY: it was staged last, and is withdrawn only if the device does not have it.
+        unsafe { self.receives.refused(id, error, is_not_queued(code, is_bad_wr)) }
+    }
 }
 
 // SAFETY: the pointers lead to what the JFR owns, and no liburma handle is tied to a thread.
@@ -80,7 +124,8 @@ impl Jfr {
         let mut pieces = vec![sys::urma_sge_t::default(); max_pieces];
         let src = sys::urma_sg_t { sge: pieces.as_mut_ptr(), num_sge: 1 };
         let request = sys::urma_jfr_wr_t { src, ..Default::default() };
-        *self.posting.get_mut() = Some(Posting { receives, request, _pieces: pieces });
+        let (raw, post) = (self.raw, self.queue.context().library().functions().urma_post_jfr_wr);
+        *self.posting.get_mut() = Some(Posting { receives, request, _pieces: pieces, raw, post });
         Ok(self)
     }
 
@@ -102,33 +147,22 @@ impl Jfr {
     /// The JFR must have been opened.
     #[inline(always)]
     pub unsafe fn post<P: AnyOperand>(&self, sink: P, tag: u64) -> Result<(), Refused<P>> {
-        let jfc = &*self.queue.0;
-        let _pass = jfc.gate.enter();
+        let _pass = self.queue.0.gate.enter();
         // SAFETY: the gate is held, and the caller says that there is a `Posting`.
         let posting = unsafe { (*self.posting.get()).as_mut().unwrap_unchecked() };
-        let (list, mut bad) = (&raw mut posting.request, ptr::null_mut());
-        let mut request = Request::new(Operation::Receive, tag);
-        // SAFETY: the list has room for the queue's limit on pieces, and the ledger keeps their
-        // memory. The request is withdrawn only if the device does not have it.
+        // It holds no anchor, and drop glue would keep it out of registers.
+        let mut request = ManuallyDrop::new(Request::new(Operation::Receive, tag));
+        // SAFETY: the gate is held, and the request was just staged, with one piece.
         unsafe {
             match posting.receives.stage_plain(sink, &mut request) {
                 Ok(staged) => {
-                    write_pieces(&staged, (*list).src.sge);
-                    ((*list).user_ctx, (*list).src.num_sge) = (staged.id, 1);
+                    update_piece(&staged, posting.request.src.sge);
+                    posting.ring(staged.id)
                 }
                 Err(sink) => {
-                    let staged = posting.receives.stage(sink, request)?;
-                    write_pieces(&staged, (*list).src.sge);
-                    ((*list).user_ctx, (*list).src.num_sge) = (staged.id, staged.count as u32);
+                    posting.post_slowly(sink, tag)?;
+                    Ok(())
                 }
-            }
-            match jfc.context.library().urma_post_jfr_wr(self.raw.get(), list, &mut bad) {
-                sys::URMA_SUCCESS => Ok(()),
-                code => Err(posting.receives.refused(
-                    (*list).user_ctx,
-                    post_error("urma_post_jfr_wr", code),
-                    is_not_queued(code, bad == list),
-                )),
             }
         }
     }

@@ -24,6 +24,25 @@ pub(super) struct Enlisting<'a>(&'a mut Sender);
 impl Enlisting<'_> {
     #[inline(always)]
     pub fn send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
+        match self.0.stage_send(to, source, tag) {
+            Ok(staged) => {
+                let target = self.0.target(to);
+                // SAFETY: it was just staged with one piece, and there is room as in `post`.
+                unsafe { self.0.chain.push(&staged, target, Work::Send, &SendOptions::new()) };
+                Ok(())
+            }
+            Err(source) => self.send_slowly(to, source, tag),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_slowly<P: AnyOperand>(
+        &mut self,
+        to: To,
+        source: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
         self.post(to, source, Work::Send, tag, &SendOptions::new())
     }
 

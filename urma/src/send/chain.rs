@@ -53,6 +53,20 @@ pub(crate) unsafe fn write_pieces(staged: &Staged, to: *mut sys::urma_sge_t) {
     }
 }
 
+/// Points a piece that has been used before at a plain request's buffer.
+///
+/// # Safety
+///
+/// `staged` must be current and plain, and `piece` valid.
+#[inline(always)]
+pub(crate) unsafe fn update_piece(staged: &Staged, piece: *mut sys::urma_sge_t) {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        ((*piece).addr, (*piece).len) = ((*staged.spans).address, staged.len);
+        (*piece).tseg = ptr::with_exposed_provenance_mut(*staged.keys as usize);
+    }
+}
+
 #[inline(always)]
 fn piece_of(remote: RemoteSlice, len: u32) -> sys::urma_sge_t {
     let tseg = remote.segment.raw.get();

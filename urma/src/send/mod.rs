@@ -10,16 +10,20 @@ use std::ffi::c_void;
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr;
 
-use verbs_core::provider::{AnyOperand, AnyOrder, Request, Span, Staged, WorkQueue, raw_id};
+use verbs_core::provider::{
+    Anchor, AnyOperand, AnyOrder, Request, Span, Staged, WorkQueue, raw_id,
+};
 
 pub use batch::Batch;
-pub(crate) use chain::write_pieces;
+pub(crate) use chain::{update_piece, write_pieces};
 pub use options::{AtomicValue, Notify, Placement, SendOptions};
 pub(crate) use work::{Limits, To, Work};
 
 use crate::call::{failure, status};
 use crate::queue::{Endpoint, Handle};
-use crate::{CompletionQueueHandle, Error, ErrorKind, Operation, Refused, Result, sys};
+use crate::{
+    CompletionQueueHandle, ConnectionId, Error, ErrorKind, Operation, Refused, Result, sys,
+};
 use chain::Chain;
 
 type Wr = sys::urma_jfs_wr_t;
@@ -34,10 +38,16 @@ pub(crate) struct Sender {
     post: Option<PostFn>,
     handle: *mut c_void,
     queue: CompletionQueueHandle,
-    /// A plain send, of which only the target, the id and the piece change.
-    plain: Wr,
-    piece: Box<sys::urma_sge_t>,
+    plain: *mut PlainSend,
     chain: Chain,
+}
+
+/// A signalled send of one piece. Only the target, the id and the piece change.
+#[derive(Default)]
+#[repr(C)]
+struct PlainSend {
+    request: Wr,
+    piece: sys::urma_sge_t,
 }
 
 // SAFETY: the pointers lead to what the sender owns, and no liburma handle is tied to a thread.
@@ -72,9 +82,13 @@ impl Sender {
                 Handle::Jfs(raw) => (transmute(functions.urma_post_jfs_wr), raw.get().cast()),
             }
         };
-        let flag = SendOptions::new().flag;
-        let mut plain = Wr { opcode: sys::URMA_OPC_SEND, flag, ..Wr::default() };
-        plain.op.send.src.num_sge = 1;
+        let plain = Box::into_raw(Box::<PlainSend>::default());
+        // SAFETY: it was just allocated.
+        unsafe {
+            let request = &raw mut (*plain).request;
+            ((*request).opcode, (*request).flag) = (sys::URMA_OPC_SEND, SendOptions::new().flag);
+            (*request).op.send.src = sys::urma_sg_t { sge: &raw mut (*plain).piece, num_sge: 1 };
+        }
         Self {
             chain: Chain::new(requests.config().max_pieces),
             requests: ManuallyDrop::new(requests),
@@ -84,7 +98,6 @@ impl Sender {
             post,
             handle,
             plain,
-            piece: Box::default(),
         }
     }
 
@@ -141,44 +154,65 @@ impl Sender {
         request: *mut Wr,
         id: u64,
     ) -> Result<(), Refused<P>> {
-        // SAFETY: the ledger keeps what a staged request names.
-        unsafe { self.ring(request) }.map_err(|(code, bad)| {
-            let error = post_error(self.endpoint.handle.post_call(), code);
-            // SAFETY: it was staged last, and is withdrawn only if the device does not have it.
-            unsafe { self.requests.refused(id, error, is_not_queued(code, bad == request)) }
-        })
+        // SAFETY: the ledger keeps what a staged request names, and this one was staged last.
+        unsafe { self.ring(request).map_err(|(code, bad)| self.refusal(id, code, bad == request)) }
+    }
+
+    /// # Safety
+    ///
+    /// `id` must have been staged last, and posted alone with this result.
+    #[cold]
+    #[inline(never)]
+    unsafe fn refusal<P: AnyOperand>(
+        &mut self,
+        id: u64,
+        code: sys::urma_status_t,
+        is_bad_wr: bool,
+    ) -> Refused<P> {
+        let error = post_error(self.endpoint.handle.post_call(), code);
+        // SAFETY: it is withdrawn only if the device does not have it.
+        unsafe { self.requests.refused(id, error, is_not_queued(code, is_bad_wr)) }
     }
 
     /// A signalled send, which is fastest for one buffer.
     #[inline(always)]
     pub fn send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
-        let mut request = Request::new(Operation::Send, tag);
-        request.max_len = self.limits.send;
-        if let To::Target(import, connection) = to {
-            if import.domain != self.limits.domain {
-                return self.send_slowly(to, source, tag);
-            }
-            request.keep[0] = Some(import.clone());
-            request.connection = connection;
-        }
-        let staged = match self.requests.stage_plain(source, &mut request) {
+        let staged = match self.stage_send(to, source, tag) {
             Ok(staged) => staged,
-            Err(source) => {
-                drop(request);
-                return self.send_slowly(to, source, tag);
-            }
+            Err(source) => return self.send_slowly(to, source, tag),
         };
-        (self.plain.tjetty, self.plain.user_ctx) = (self.target(to), staged.id);
-        let piece = &raw mut *self.piece;
-        self.plain.op.send.src.sge = piece;
-        let plain = &raw mut self.plain;
-        // SAFETY: a plain request has one piece, and it was just staged.
+        // SAFETY: the sender owns the plain send. Such a request has one piece, and was just staged.
         unsafe {
-            write_pieces(&staged, piece);
-            self.ring_one(plain, staged.id)
+            (*self.plain).request.tjetty = self.target(to);
+            (*self.plain).request.user_ctx = staged.id;
+            update_piece(&staged, &raw mut (*self.plain).piece);
+            self.ring_one(self.plain.cast(), staged.id)
         }
     }
 
+    /// The fast path of a signalled send.
+    #[inline(always)]
+    fn stage_send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<Staged, P> {
+        let (anchor, connection) = match to {
+            To::Target(import, _) if import.domain != self.limits.domain => return Err(source),
+            To::Target(import, connection) => (Some(import.clone() as Anchor), connection),
+            To::Bound => (None, ConnectionId::NONE),
+        };
+        // Any drop in place would take its address, and so keep it out of registers.
+        let mut request = ManuallyDrop::new(Request {
+            max_len: self.limits.send,
+            connection,
+            keep: [anchor, None],
+            ..*ManuallyDrop::new(Request::new(Operation::Send, tag))
+        });
+        let staged = self.requests.stage_plain(source, &mut request);
+        if staged.is_err() {
+            drop(request.keep[0].take());
+        }
+        staged
+    }
+
+    #[cold]
     #[inline(never)]
     fn send_slowly<P: AnyOperand>(
         &mut self,
@@ -334,8 +368,9 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        // SAFETY: neither is used again.
+        // SAFETY: none of them is used again, and the plain send came from a box.
         let (endpoint, requests) = unsafe {
+            drop(Box::from_raw(self.plain));
             (ManuallyDrop::take(&mut self.endpoint), ManuallyDrop::take(&mut self.requests))
         };
         endpoint.tear_down(requests);
