@@ -34,7 +34,8 @@ pub struct MemoryKind {
 }
 
 impl MemoryKind {
-    pub(crate) const HOST: Self =
+    /// Ordinary, writable memory.
+    pub const HOST: Self =
         Self { cpu_accessible: true, writable: true, accelerator: None, dmabuf: None };
 }
 
