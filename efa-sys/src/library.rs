@@ -156,6 +156,7 @@ impl Library {
 ///
 /// `libinfinipath`, which Debian's libfabric links, installs handlers that turn a crash into a hang
 /// and Ctrl-C into exit status 1. A handler that another thread installs during `call` is undone too.
+/// Calls take turns, so they must not nest.
 pub fn keeping_signal_handlers<T>(call: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
 
@@ -168,6 +169,9 @@ pub fn keeping_signal_handlers<T>(call: impl FnOnce() -> T) -> T {
         }
     }
 
+    // Otherwise one call could save, and later restore, what another is about to undo.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let saved = [SIGINT, SIGTERM, SIGSEGV, SIGBUS, SIGILL, SIGABRT].map(|s| (s, action_of(s)));
     let result = call();
     for (signal, action) in saved {

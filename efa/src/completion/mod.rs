@@ -1,0 +1,304 @@
+//! Completion queues.
+
+mod contexts;
+mod record;
+mod state;
+
+use std::ffi::c_int;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use contexts::Contexts;
+use efa_sys::*;
+pub use record::CompletionDetails;
+use record::Record;
+pub(crate) use state::{State, Tenant};
+use verbs_core::provider::{
+    self, AnyOrder, Backoff, Deadline, Ledger, Poller, WaitSet, leak, wait_readable,
+};
+
+use crate::error::failure;
+use crate::object::{Object, Serial};
+use crate::{ConnectionId, Domain, Pages, Result};
+
+/// A finished request. Its [`connection`](verbs_core::Completion::connection) is a
+/// [`Peer::id`](crate::Peer::id): the destination, or a message's source.
+pub type Completion = verbs_core::Completion<CompletionDetails>;
+
+/// The longest sleep on a descriptor. A provider's own timers, such as EFA's back-off from a receiver
+/// that is not ready, run only while it is polled.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+const STALLED_SLEEP: Duration = Duration::from_micros(200);
+
+pub(crate) struct QueueCore {
+    pub state: Serial<State>,
+    pub ledger: Ledger<AnyOrder>,
+    pub contexts: Contexts,
+    /// The contexts' pages and the domain, dropped only once the queue has closed.
+    parents: ManuallyDrop<(Pages, Domain)>,
+}
+
+impl QueueCore {
+    pub fn domain(&self) -> &Domain {
+        &self.parents.1
+    }
+}
+
+impl Drop for QueueCore {
+    fn drop(&mut self) {
+        // SAFETY: this is the turn, and an endpoint that has not closed keeps the core alive.
+        let closed = unsafe { self.state.lock().raw.close() };
+        // SAFETY: the field is not used again.
+        let parents = unsafe { ManuallyDrop::take(&mut self.parents) };
+        if let Err(error) = closed {
+            leak(parents, "a completion queue", &error);
+        }
+    }
+}
+
+/// The settings of a [`CompletionQueue`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CompletionQueueBuilder {
+    domain: Domain,
+    capacity: usize,
+    events: bool,
+}
+
+impl CompletionQueueBuilder {
+    /// Whether to ask the provider for a descriptor to sleep on, as by default. Without one,
+    /// [`wait`](CompletionQueue::wait) polls, ever more slowly, and each completion costs a little less.
+    pub fn events(mut self, wanted: bool) -> Self {
+        self.events = wanted;
+        self
+    }
+
+    /// Creates the queue.
+    #[doc(alias = "fi_cq_open")]
+    pub fn build(&self) -> Result<CompletionQueue> {
+        let mut poller = Poller::new(self.capacity)?;
+        let ledger = poller.ledger();
+        let (contexts, pages) = Contexts::allocate(ledger.slot_count())?;
+        let (raw, descriptor) = self.open()?;
+        let core = Arc::new(QueueCore {
+            state: self.domain.0.serial.beside(State::new(raw, contexts, self.domain.device())),
+            ledger,
+            contexts,
+            parents: ManuallyDrop::new((pages, self.domain.clone())),
+        });
+        // SAFETY: the provider keeps its descriptor open as long as the queue.
+        let descriptor = descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+        let wait_set = descriptor.map(WaitSet::new).transpose()?;
+        if let Some(wait_set) = &wait_set {
+            poller.set_waker(wait_set.waker());
+        }
+        Ok(CompletionQueue { poller, wait_set, handle: CompletionQueueHandle(core) })
+    }
+
+    fn open(&self) -> Result<(Object<fid_cq>, Option<c_int>)> {
+        // The ledger bounds requests. Peers' writes with immediate data get the rest.
+        let size = self.capacity + self.domain.device().limits().max_receive_depth;
+        let _turn = self.domain.0.serial.lock();
+        let open = |wait_obj| {
+            let format = fi_cq_format::FI_CQ_FORMAT_TAGGED;
+            let mut attributes = fi_cq_attr { size, format, wait_obj, ..fi_cq_attr::default() };
+            // SAFETY: the domain is open, and this is its turn.
+            Object::open("fi_cq_open", |queue| unsafe {
+                fi_cq_open(self.domain.as_raw(), &mut attributes, queue, null_mut())
+            })
+        };
+        // Providers refuse a descriptor in several ways, one of them only when it is asked for.
+        if let Some(Ok(queue)) = self.events.then(|| open(fi_wait_obj::FI_WAIT_FD)) {
+            let mut fd: c_int = -1;
+            // SAFETY: the queue is open, and its wait object is a descriptor.
+            let status =
+                unsafe { fi_control(queue.as_ptr().cast(), FI_GETWAIT, (&raw mut fd).cast()) };
+            return Ok((queue, (status == 0 && fd >= 0).then_some(fd)));
+        }
+        Ok((open(fi_wait_obj::FI_WAIT_NONE)?, None))
+    }
+}
+
+/// Where an [`Endpoint`](crate::Endpoint)'s requests complete. It serves one endpoint at a time.
+///
+/// Polling it is also what makes the provider work, for this side's requests and for peers'.
+#[doc(alias = "fid_cq")]
+pub struct CompletionQueue {
+    poller: Poller<Record>,
+    wait_set: Option<WaitSet>,
+    handle: CompletionQueueHandle,
+}
+
+impl CompletionQueue {
+    /// A queue with room for `capacity` requests in flight.
+    pub fn new(domain: &Domain, capacity: usize) -> Result<Self> {
+        Self::builder(domain, capacity).build()
+    }
+
+    /// Starts a queue with other settings.
+    pub fn builder(domain: &Domain, capacity: usize) -> CompletionQueueBuilder {
+        CompletionQueueBuilder { domain: domain.clone(), capacity, events: true }
+    }
+
+    /// A handle with which another thread can create the endpoint.
+    pub fn handle(&self) -> CompletionQueueHandle {
+        self.handle.clone()
+    }
+
+    /// How many requests it has room for.
+    pub fn capacity(&self) -> usize {
+        self.handle.0.ledger.capacity()
+    }
+
+    /// The completions that are ready. Those left in the iterator come first next time.
+    #[inline(always)]
+    #[doc(alias = "fi_cq_read", alias = "fi_cq_readfrom")]
+    pub fn poll(&mut self) -> Result<Completions<'_>> {
+        let state = &self.handle.0.state;
+        // SAFETY: `fetch` gives each of this queue's records once, with the id that its context holds.
+        unsafe { self.poller.poll(|records| state.lock().fetch(records)) }.map(Completions)
+    }
+
+    /// Waits for completions. None means that the time ran out.
+    ///
+    /// It sleeps on a descriptor where the provider has one. Elsewhere it spins, then polls ever more
+    /// slowly, down to once a millisecond.
+    #[doc(alias = "fi_cq_sread")]
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Completions<'_>> {
+        let (deadline, mut backoff) = (Deadline::after(timeout), Backoff::default());
+        while !self.poller.has_backlog() && !deadline.has_passed() {
+            self.pump_or_pause(deadline, &mut backoff)?;
+        }
+        self.poll()
+    }
+
+    /// Reads the queue once into the backlog, and pauses if it was empty.
+    pub(crate) fn pump_or_pause(
+        &mut self,
+        deadline: Deadline,
+        backoff: &mut Backoff,
+    ) -> Result<()> {
+        let (state, waiting) = (&self.handle.0.state, self.poller.has_backlog());
+        // SAFETY: as in `poll`.
+        let fetched = unsafe { self.poller.pump(&mut |records| state.lock().fetch(records)) }?;
+        if fetched.drained && self.poller.has_backlog() == waiting {
+            match &self.wait_set {
+                // With a backlog the descriptor would be readable at once.
+                Some(wait_set) if !waiting => {
+                    self.arm_set(wait_set)?;
+                    wait_readable(wait_set.as_fd(), deadline)?;
+                }
+                _ => backoff.pause(deadline),
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes [`event_fd`](Self::event_fd) readable when it is time to poll again. Call it before each
+    /// sleep. There may turn out to be no completion.
+    #[doc(alias = "fi_trywait")]
+    pub fn arm(&mut self) -> Result<()> {
+        self.wait_set.as_ref().map_or(Ok(()), |wait_set| self.arm_set(wait_set))
+    }
+
+    fn arm_set(&self, wait_set: &WaitSet) -> Result<()> {
+        wait_set.reset();
+        let mut state = self.handle.0.state.lock();
+        let mut queue = state.raw.as_ptr().cast();
+        // SAFETY: the queue is open and has a wait object, and this is the turn.
+        let status = unsafe { fi_trywait(self.handle.0.domain().raw_fabric(), &mut queue, 1) };
+        let sleep = if status == -FI_EAGAIN || state.has_records_aside() {
+            Duration::ZERO
+        } else if status != 0 {
+            return Err(failure("fi_trywait", status));
+        } else if std::mem::take(&mut state.is_stalled) {
+            STALLED_SLEEP
+        } else {
+            LONGEST_SLEEP
+        };
+        // Set before the ledger is asked, so that it cannot undo another thread's wake-up.
+        wait_set.limit_sleep(Some(sleep));
+        wait_set.limit_sleep(self.poller.max_sleep().map(|limit| limit.min(sleep)));
+        Ok(())
+    }
+
+    /// A descriptor to sleep on after [`arm`](Self::arm), if the provider has one.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.wait_set.as_ref().map(WaitSet::as_fd)
+    }
+
+    /// The C handle. Records that are read through it never reach this crate.
+    pub fn as_raw(&self) -> *mut fid_cq {
+        self.handle.0.state.lock().raw.as_ptr()
+    }
+
+    pub(crate) fn serves(&self, core: &Arc<QueueCore>) -> bool {
+        Arc::ptr_eq(&self.handle.0, core)
+    }
+
+    /// Reads all that is in the queue now, and does the teardown that waited for it.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        let state = &self.handle.0.state;
+        // SAFETY: as in `poll`.
+        unsafe { self.poller.catch_up(&mut |records| state.lock().fetch(records)) }
+    }
+
+    pub(crate) fn take_completions(&mut self, connection: ConnectionId) -> Vec<Completion> {
+        self.poller.take_completions(connection)
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        let state = &self.handle.0.state;
+        // SAFETY: as in `poll`.
+        unsafe { self.poller.finish(&mut |records| state.lock().fetch(records)) }
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue")
+            .field("capacity", &self.capacity())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Names a [`CompletionQueue`] without being able to poll it.
+#[derive(Clone)]
+pub struct CompletionQueueHandle(pub(crate) Arc<QueueCore>);
+
+impl AsRef<CompletionQueueHandle> for CompletionQueueHandle {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl AsRef<CompletionQueueHandle> for CompletionQueue {
+    fn as_ref(&self) -> &CompletionQueueHandle {
+        &self.handle
+    }
+}
+
+impl fmt::Debug for CompletionQueueHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueueHandle").finish_non_exhaustive()
+    }
+}
+
+/// The completions of one poll.
+#[derive(Debug)]
+pub struct Completions<'a>(provider::Completions<'a, Record>);
+
+impl Iterator for Completions<'_> {
+    type Item = Completion;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Completion> {
+        self.0.next()
+    }
+}

@@ -1,0 +1,144 @@
+//! A completion queue's entries, as the ledger and the user see them.
+
+use std::mem::offset_of;
+
+use efa_sys::*;
+use verbs_core::provider::{self, AnyOrder, Class, Details};
+
+use crate::error::Cause;
+use crate::{ConnectionId, Error, ErrorKind, Operation};
+
+/// Flags of our own, in bits that libfabric leaves unused.
+pub(super) const FAILED: u64 = 1;
+pub(super) const UNSOLICITED: u64 = 1 << 7;
+
+/// The provider writes an `fi_cq_tagged_entry` here, and the reader then translates it in place.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Record {
+    /// The context at first, then the ledger's id.
+    pub id: u64,
+    pub flags: u64,
+    pub len: usize,
+    /// In place of `buf`, which only a multi-receive needs.
+    pub connection: ConnectionId,
+    /// If the request failed, the exposed address of its `&'static Cause`.
+    pub data: u64,
+    pub match_bits: u64,
+}
+
+const _: () = assert!(
+    size_of::<Record>() == size_of::<fi_cq_tagged_entry>()
+        && offset_of!(Record, connection) == offset_of!(fi_cq_tagged_entry, buf)
+        && offset_of!(Record, match_bits) == offset_of!(fi_cq_tagged_entry, tag)
+);
+
+impl provider::Record for Record {
+    type Details = CompletionDetails;
+    type Discipline = AnyOrder;
+    const REPORTS_EVERY_FAILURE: bool = true;
+
+    fn blank() -> Self {
+        Self { id: 0, flags: 0, len: 0, connection: ConnectionId::NONE, data: 0, match_bits: 0 }
+    }
+
+    #[inline(always)]
+    fn class(&self) -> Class {
+        match self.flags & (FAILED | UNSOLICITED) {
+            0 => Class::Succeeded,
+            UNSOLICITED => Class::Unsolicited,
+            _ => Class::Failed,
+        }
+    }
+
+    #[inline(always)]
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline(always)]
+    fn received(&self) -> u32 {
+        u32::try_from(self.len).unwrap_or(u32::MAX)
+    }
+
+    #[inline(always)]
+    fn number(&self) -> Option<u32> {
+        None
+    }
+
+    #[inline(always)]
+    fn connection(&self) -> Option<ConnectionId> {
+        Some(self.connection)
+    }
+
+    #[inline(always)]
+    fn details(&self, operation: Operation) -> CompletionDetails {
+        let is_incoming =
+            matches!(operation, Operation::Receive | Operation::RemoteWrite | Operation::Raw);
+        if self.flags & FAILED != 0 {
+            // SAFETY: only the reader sets the flag, and it stores the cause beside it.
+            let cause = unsafe { &*std::ptr::with_exposed_provenance(self.data as usize) };
+            return CompletionDetails { cause: Some(cause), ..CompletionDetails::NONE };
+        }
+        let flags = if is_incoming { self.flags } else { 0 };
+        CompletionDetails {
+            flags,
+            data: self.data as u32,
+            match_bits: self.match_bits,
+            cause: None,
+        }
+    }
+}
+
+/// What libfabric adds to a [`Completion`](crate::Completion), which derefs to it.
+#[derive(Clone, Copy, Debug)]
+pub struct CompletionDetails {
+    flags: u64,
+    data: u32,
+    match_bits: u64,
+    cause: Option<&'static Cause>,
+}
+
+impl CompletionDetails {
+    const NONE: Self = Self { flags: 0, data: 0, match_bits: 0, cause: None };
+
+    /// The immediate data that came with a peer's message or write.
+    #[inline]
+    #[doc(alias = "FI_REMOTE_CQ_DATA")]
+    pub fn immediate(&self) -> Option<u32> {
+        (self.flags & FI_REMOTE_CQ_DATA != 0).then_some(self.data)
+    }
+
+    /// The match bits that came with a peer's message.
+    #[inline]
+    #[doc(alias = "FI_TAGGED")]
+    pub fn match_bits(&self) -> Option<u64> {
+        (self.flags & FI_TAGGED != 0).then_some(self.match_bits)
+    }
+
+    /// Whether this reports a peer's write. The operation is [`Operation::RemoteWrite`], or an empty
+    /// [`Operation::Receive`] if [`immediate_uses_receive`](crate::Limits::immediate_uses_receive).
+    #[inline]
+    pub fn is_remote_write(&self) -> bool {
+        self.flags & FI_REMOTE_WRITE != 0
+    }
+
+    /// The provider's own code for a failure. EFA's are in [`efa_errno`].
+    #[doc(alias = "prov_errno")]
+    pub fn provider_code(&self) -> Option<i32> {
+        self.cause.map(|cause| cause.provider_code)
+    }
+}
+
+impl Details for CompletionDetails {
+    fn without_record(_: u32, _: bool) -> Self {
+        Self::NONE
+    }
+
+    fn error(&self, operation: Operation) -> Error {
+        match self.cause {
+            Some(cause) => cause.error(operation),
+            None => Error::new(ErrorKind::Device, "poll", "the provider gave no reason"),
+        }
+    }
+}

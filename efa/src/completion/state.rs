@@ -1,0 +1,270 @@
+//! Reading a completion queue, and the event queue of its endpoint.
+
+use std::collections::VecDeque;
+use std::ffi::{c_char, c_int};
+
+use efa_sys::*;
+use verbs_core::provider::{BATCH, Fetched, NO_ID, Record as _, raw_id};
+
+use super::contexts::Contexts;
+use super::record::{FAILED, Record, UNSOLICITED};
+use crate::directory::Directory;
+use crate::error::{Cause, describe, failure};
+use crate::info::text;
+use crate::object::Object;
+use crate::{ConnectionId, Device, Error, Result};
+
+/// How many errors that belong to no request are kept. A peer can cause any number.
+const MAX_STRAY_ERRORS: usize = 64;
+/// How many reads of the completion queue go to one of the event queue.
+const EVENT_INTERVAL: u32 = 1024;
+const MAX_WORDS_LEN: usize = 512;
+
+/// Whether a completion queue has an endpoint. A record's source is an index into one address
+/// vector, and older EFA providers let only one endpoint use a vector, so it never has two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tenant {
+    Vacant,
+    Open(ConnectionId),
+    /// The endpoint is being made, or its last records have not been read yet.
+    Changing,
+}
+
+/// What a completion queue shares with its endpoint and its peers, under the domain's turn.
+pub(crate) struct State {
+    pub raw: Object<fid_cq>,
+    pub events: Object<fid_eq>,
+    pub directory: Directory,
+    pub tenant: Tenant,
+    /// A post was refused for a reason that only polling cures, and that may raise no event.
+    pub is_stalled: bool,
+    /// Reading would let an endpoint that counts as closed carry on.
+    pub is_frozen: bool,
+    contexts: Contexts,
+    sources: [fi_addr_t; BATCH],
+    set_aside: VecDeque<Record>,
+    stray_errors: VecDeque<Error>,
+    /// Reads left until the slow path. Zero while anything is set aside or frozen.
+    quick_reads: u32,
+    is_efa: bool,
+    immediate_uses_receive: bool,
+}
+
+impl State {
+    pub fn new(raw: Object<fid_cq>, contexts: Contexts, device: &Device) -> Self {
+        Self {
+            raw,
+            events: Object::CLOSED,
+            directory: Directory::new(Object::CLOSED),
+            tenant: Tenant::Vacant,
+            is_stalled: false,
+            is_frozen: false,
+            contexts,
+            sources: [FI_ADDR_NOTAVAIL; BATCH],
+            set_aside: VecDeque::new(),
+            stray_errors: VecDeque::new(),
+            quick_reads: 0,
+            is_efa: device.is_efa(),
+            immediate_uses_receive: device.limits().immediate_uses_receive,
+        }
+    }
+
+    /// The address vector of `endpoint`, while that is open.
+    pub fn directory_of(&mut self, endpoint: ConnectionId) -> Option<&mut Directory> {
+        (self.tenant == Tenant::Open(endpoint)).then_some(&mut self.directory)
+    }
+
+    pub fn has_records_aside(&self) -> bool {
+        !self.set_aside.is_empty()
+    }
+
+    /// Gives the next records, each once.
+    #[inline(always)]
+    pub fn fetch(&mut self, records: &mut [Record; BATCH]) -> Result<Fetched> {
+        match self.quick_reads.checked_sub(1) {
+            Some(left) => {
+                self.quick_reads = left;
+                self.read(records)
+            }
+            None => self.fetch_slowly(records),
+        }
+    }
+
+    #[cold]
+    fn fetch_slowly(&mut self, records: &mut [Record; BATCH]) -> Result<Fetched> {
+        let count = self.set_aside.len().min(BATCH);
+        if count > 0 || self.is_frozen {
+            records.iter_mut().zip(self.set_aside.drain(..count)).for_each(|(to, from)| *to = from);
+            return Ok(Fetched { count, drained: count == 0 });
+        }
+        self.read_events();
+        self.quick_reads = EVENT_INTERVAL;
+        self.read(records)
+    }
+
+    /// Reads until the queue is empty or `enough` have been read, and keeps the records for
+    /// [`fetch`](Self::fetch). Gives whether any are kept.
+    pub fn set_records_aside(&mut self, enough: usize) -> bool {
+        let mut records = [Record::blank(); BATCH];
+        let target = self.set_aside.len() + enough;
+        self.quick_reads = 0;
+        while self.set_aside.len() < target {
+            match self.read(&mut records) {
+                Ok(Fetched { count: count @ 1.., .. }) => self.set_aside.extend(&records[..count]),
+                Ok(_) => break,
+                Err(error) => {
+                    self.note_stray(error);
+                    break;
+                }
+            }
+        }
+        self.has_records_aside()
+    }
+
+    #[inline(always)]
+    fn read(&mut self, records: &mut [Record; BATCH]) -> Result<Fetched> {
+        let (entries, from) = (records.as_mut_ptr().cast(), self.sources.as_mut_ptr());
+        // SAFETY: the queue is open, its format is that of `Record`, and `&mut self` is the turn.
+        let status = unsafe { fi_cq_readfrom(self.raw.as_ptr(), entries, BATCH, from) };
+        if status <= 0 {
+            return self.read_nothing(status as c_int, &mut records[0]);
+        }
+        let count = (status as usize).min(BATCH);
+        let contexts = self.contexts;
+        for (record, &source) in records[..count].iter_mut().zip(&self.sources) {
+            // SAFETY: the record is new.
+            match unsafe { contexts.id_of(record.id as usize) } {
+                Some(id) if record.flags & (FI_REMOTE_WRITE | FAILED | UNSOLICITED) == 0 => {
+                    record.id = id;
+                    // Meaningless unless it is a receive, and read only then.
+                    record.connection = self.directory.connection(source);
+                }
+                id => self.translate_unusual(record, id, source),
+            }
+        }
+        Ok(Fetched { count, drained: false })
+    }
+
+    #[inline(never)]
+    fn translate_unusual(&self, record: &mut Record, id: Option<u64>, source: fi_addr_t) {
+        record.flags &= !(FAILED | UNSOLICITED);
+        let is_write = record.flags & FI_REMOTE_WRITE != 0;
+        // The software providers leave an earlier record's source in place for a write.
+        let has_source = if is_write { self.is_efa } else { record.flags & FI_RECV != 0 };
+        record.connection = match has_source {
+            true => self.directory.connection(source),
+            false => ConnectionId::NONE,
+        };
+        if is_write {
+            record.len = 0;
+            if !self.immediate_uses_receive || record.id == 0 {
+                record.flags |= UNSOLICITED;
+                return;
+            }
+        }
+        record.id = id.unwrap_or(if record.id == 0 { NO_ID } else { raw_id(record.id) });
+    }
+
+    #[inline]
+    fn read_nothing(&mut self, status: c_int, record: &mut Record) -> Result<Fetched> {
+        if status == 0 || status == -FI_EAGAIN {
+            Ok(Fetched { count: 0, drained: true })
+        } else if status == -FI_EAVAIL {
+            self.read_failure(record).map(|count| Fetched { count, drained: false })
+        } else {
+            Err(failure("fi_cq_readfrom", status))
+        }
+    }
+
+    #[cold]
+    fn read_failure(&mut self, record: &mut Record) -> Result<usize> {
+        // Zeroed afresh: its `err_data` fields are inputs too.
+        let mut entry = fi_cq_err_entry::default();
+        let queue = self.raw.as_ptr();
+        // SAFETY: the queue is open, and the entry is as large as any release expects.
+        match unsafe { fi_cq_readerr(queue, &mut entry, 0) } as c_int {
+            1.. => {}
+            status if status == 0 || status == -FI_EAGAIN => return Ok(0),
+            status => return Err(failure("fi_cq_readerr", status)),
+        }
+        let fi_cq_err_entry { op_context, err, prov_errno, err_data, .. } = entry;
+        // `ofi_rxm` asks its endpoint for the words, and crashes if that has closed.
+        let code = if matches!(self.tenant, Tenant::Open(_)) { prov_errno } else { 0 };
+        // SAFETY: the provider's data lasts until the next read, and the room is as long as stated.
+        let words =
+            words(code, |room, len| unsafe { fi_cq_strerror(queue, code, err_data, room, len) });
+        let context = op_context.expose_provenance();
+        // SAFETY: the record is new.
+        let id = unsafe { self.contexts.id_of(context) };
+        *record = Record::blank();
+        if context == 0 || (entry.flags & FI_REMOTE_WRITE != 0 && !self.immediate_uses_receive) {
+            self.note_stray(describe("fi_cq_readerr", self.is_efa, false, err, prov_errno, &words));
+        } else {
+            let cause = Cause::intern(self.is_efa, err, prov_errno, words);
+            record.id = id.unwrap_or(raw_id(context as u64));
+            record.flags = FAILED;
+            record.data = std::ptr::from_ref(cause).expose_provenance() as u64;
+        }
+        Ok(1)
+    }
+
+    /// Empties the event queue, which the provider would otherwise let grow for ever.
+    fn read_events(&mut self) {
+        let queue = self.events.as_ptr();
+        if queue.is_null() || !matches!(self.tenant, Tenant::Open(_)) {
+            return;
+        }
+        loop {
+            let (mut event, mut room) = (0, [0u64; 64]);
+            let mut entry = fi_eq_err_entry::default();
+            // SAFETY: the queue is open, each buffer is as long as stated, and this is the turn.
+            unsafe {
+                match fi_eq_read(queue, &mut event, room.as_mut_ptr().cast(), size_of_val(&room), 0)
+                {
+                    1.. => continue,
+                    status if status == -FI_EAVAIL as isize => {}
+                    _ => return,
+                }
+                if fi_eq_readerr(queue, &mut entry, 0) <= 0 {
+                    return;
+                }
+            }
+            let fi_eq_err_entry { err, prov_errno, err_data, .. } = entry;
+            // SAFETY: as in `read_failure`.
+            let words = words(prov_errno, |room, len| unsafe {
+                fi_eq_strerror(queue, prov_errno, err_data, room, len)
+            });
+            self.note_stray(describe("fi_eq_readerr", self.is_efa, false, err, prov_errno, &words));
+        }
+    }
+
+    fn note_stray(&mut self, error: Error) {
+        if self.stray_errors.len() == MAX_STRAY_ERRORS {
+            self.stray_errors.pop_front();
+        }
+        self.stray_errors.push_back(error);
+    }
+
+    /// The oldest error that belongs to no request.
+    pub fn take_stray_error(&mut self) -> Option<Error> {
+        self.read_events();
+        self.stray_errors.pop_front()
+    }
+
+    /// Makes room for another endpoint, once the last one's records have been read.
+    pub fn vacate(&mut self) {
+        self.directory = Directory::new(Object::CLOSED);
+        self.stray_errors.clear();
+        self.tenant = Tenant::Vacant;
+    }
+}
+
+/// The provider's text for its own error code. It may use the room or return text of its own.
+fn words(code: c_int, explain: impl FnOnce(*mut c_char, usize) -> *const c_char) -> String {
+    let mut room = [0; MAX_WORDS_LEN];
+    match code {
+        0 => String::new(),
+        // SAFETY: the result is null or a C string, and the room's last byte stays zero.
+        _ => unsafe { text(explain(room.as_mut_ptr(), MAX_WORDS_LEN - 1)) },
+    }
+}

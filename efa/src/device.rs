@@ -1,0 +1,262 @@
+//! A NIC as one provider and fabric present it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use efa_sys::*;
+
+use crate::discovery::DMABUF_API;
+use crate::info::Info;
+use crate::{Domain, Error, ErrorKind, Fabric, Result};
+
+/// The most pieces that a request may have on any provider.
+pub(crate) const MAX_PIECES: usize = 4;
+/// How much of an inline message a request's context can hold.
+pub(crate) const INLINE_ROOM: usize = 128;
+/// EFA splits anything longer, and may then refuse a request whose first part is under way.
+pub(crate) const MAX_TRANSFER: usize = 1 << 30;
+
+/// The providers whose habits this crate knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Provider {
+    Efa(Fabric),
+    Tcp,
+    Shm,
+    Other,
+}
+
+/// What a device can do. An endpoint may learn of lower limits: see
+/// [`Endpoint::limits`](crate::Endpoint::limits).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The longest message in bytes.
+    pub max_message_len: usize,
+    /// The longest write or read in bytes. Zero if the device has no RMA.
+    pub max_rma_len: usize,
+    /// The longest message that can be sent from unregistered memory.
+    pub max_inline_len: usize,
+    /// The most sends, writes and reads in flight on an endpoint.
+    pub max_send_depth: usize,
+    /// The most receives posted on an endpoint.
+    pub max_receive_depth: usize,
+    /// The most pieces in a send or a receive.
+    pub max_pieces: usize,
+    /// The most local pieces in a write or a read.
+    pub max_rma_pieces: usize,
+    /// Whether messages can carry match bits, and receives can name their sender.
+    pub matching: bool,
+    /// Whether sends and writes can carry immediate data.
+    pub immediate: bool,
+    /// Whether a peer's write with immediate data uses up a receive, as on older `efa-direct` NICs.
+    pub immediate_uses_receive: bool,
+    /// Whether one peer's messages meet receives in the order in which they were sent.
+    pub ordered_sends: bool,
+    /// Whether an accelerator's memory can be registered.
+    pub device_memory: bool,
+    /// Whether memory can be registered through a dmabuf.
+    pub dmabuf: bool,
+    /// Whether a peer's write or read makes progress only while this side polls.
+    pub target_must_poll: bool,
+}
+
+/// A NIC, as one provider and fabric present it. Clones are cheap.
+#[derive(Clone)]
+pub struct Device(Arc<Description>);
+
+struct Description {
+    info: Info,
+    names: [String; 3],
+    kind: Provider,
+    limits: Limits,
+    same_host_shortcut: bool,
+}
+
+impl Device {
+    pub(crate) fn new(mut info: Info, api: u32, same_host_shortcut: bool) -> Self {
+        let names = info.names();
+        let kind = match (names[0].as_str(), names[1].as_str()) {
+            ("efa", "efa") => Provider::Efa(Fabric::Efa),
+            ("efa", "efa-direct") => Provider::Efa(Fabric::Direct),
+            ("tcp;ofi_rxm", _) => Provider::Tcp,
+            ("shm", _) => Provider::Shm,
+            _ => Provider::Other,
+        };
+        if kind == Provider::Efa(Fabric::Efa) && !same_host_shortcut {
+            // Older releases report the capability even when the hints leave it out.
+            info.head_mut().caps &= !FI_LOCAL_COMM;
+        }
+        let limits = limits_of(&info, kind, api);
+        Self(Arc::new(Description { info, names, kind, limits, same_host_shortcut }))
+    }
+
+    /// The domain's name: `rdmap79s0-rdm` for an EFA NIC, the interface for an IP provider.
+    pub fn name(&self) -> &str {
+        &self.0.names[2]
+    }
+
+    /// The provider's name.
+    pub fn provider(&self) -> &str {
+        &self.0.names[0]
+    }
+
+    /// The fabric's name: `efa`, `efa-direct`, or an IP provider's subnet.
+    pub fn fabric_name(&self) -> &str {
+        &self.0.names[1]
+    }
+
+    /// libfabric's major and minor version.
+    pub fn library_version(&self) -> (u32, u32) {
+        // SAFETY: the function has no preconditions.
+        let version = unsafe { self.library().fi_version() };
+        (FI_MAJOR(version), FI_MINOR(version))
+    }
+
+    /// What it can do.
+    pub fn limits(&self) -> &Limits {
+        &self.0.limits
+    }
+
+    /// The NIC's PCI address, such as `0000:4f:00.0`.
+    pub fn pci_address(&self) -> Option<String> {
+        self.0.info.pci_address()
+    }
+
+    /// The NUMA node that the NIC is attached to.
+    pub fn numa_node(&self) -> Option<u32> {
+        let path = format!("/sys/bus/pci/devices/{}/numa_node", self.pci_address()?);
+        std::fs::read_to_string(path).ok()?.trim().parse().ok()
+    }
+
+    /// The link's speed in bits per second.
+    pub fn link_speed(&self) -> Option<u64> {
+        self.0.info.link_speed()
+    }
+
+    /// The library that it was found in.
+    pub fn library(&self) -> &Library {
+        self.0.info.library()
+    }
+
+    /// Its description, valid while this device or a clone lives.
+    pub fn as_raw(&self) -> *const fi_info {
+        self.0.info.as_ptr()
+    }
+
+    /// Whether [`open`](Self::open) accepts it: its provider is known to keep this crate's promises.
+    pub fn is_audited(&self) -> bool {
+        self.objection().is_none()
+    }
+
+    /// Opens the device. One that is not [audited](Self::is_audited) is refused with
+    /// [`ErrorKind::Unsupported`] and the reason.
+    #[doc(alias = "fi_fabric", alias = "fi_domain")]
+    pub fn open(&self) -> Result<Domain> {
+        match self.objection() {
+            None => Domain::open(self),
+            Some((cause, cure)) => Err(Error::new(ErrorKind::Unsupported, "open", cause)
+                .with_cure(format!("{cure}, or vouch for it with the unsafe open_unaudited"))),
+        }
+    }
+
+    /// Opens the device, whatever its provider.
+    ///
+    /// # Safety
+    ///
+    /// No peer may write to memory that was registered without the right, and once an endpoint has
+    /// closed nothing may touch the memory that it was given or could reach. Either the provider
+    /// sees to that, or every peer is trusted to: it uses only valid descriptors, and is idle before
+    /// memory is revoked or an endpoint with requests in flight is closed.
+    pub unsafe fn open_unaudited(&self) -> Result<Domain> {
+        Domain::open(self)
+    }
+
+    fn objection(&self) -> Option<(String, &'static str)> {
+        // Providers number themselves 100 × major + minor.
+        let release = FI_MAJOR(self.info().fabric().prov_version);
+        let (cause, cure) = match self.kind() {
+            Provider::Efa(_) if (118..205).contains(&release) => (
+                "from libfabric 1.18 to 2.4, EFA lets peers write to every registration",
+                "install libfabric 2.5 or later",
+            ),
+            Provider::Efa(Fabric::Efa) if self.0.same_host_shortcut => {
+                ("EFA's same-host shortcut ignores keys", "leave it off")
+            }
+            Provider::Shm if self.info().transmit().msg_order & FI_ORDER_WAW == 0 => {
+                ("shm's fast path, which ignores keys, is on", "use tcp;ofi_rxm")
+            }
+            Provider::Other => {
+                let cause = format!("provider {} has not been audited", self.provider());
+                return Some((cause, "use efa, tcp;ofi_rxm or shm"));
+            }
+            _ => return None,
+        };
+        Some((cause.to_owned(), cure))
+    }
+
+    pub(crate) fn info(&self) -> &Info {
+        &self.0.info
+    }
+
+    pub(crate) fn kind(&self) -> Provider {
+        self.0.kind
+    }
+
+    pub(crate) fn is_efa(&self) -> bool {
+        matches!(self.kind(), Provider::Efa(_))
+    }
+
+    pub(crate) fn has_same_host_shortcut(&self) -> bool {
+        self.0.same_host_shortcut
+    }
+
+    pub(crate) fn has_mr_mode(&self, bit: std::ffi::c_int) -> bool {
+        self.info().domain().mr_mode & bit != 0
+    }
+
+    /// What both ends must have in common.
+    pub(crate) fn protocol(&self) -> &str {
+        if self.is_efa() { self.fabric_name() } else { self.provider() }
+    }
+}
+
+fn limits_of(info: &Info, kind: Provider, api: u32) -> Limits {
+    let (head, transmit, receive) = (info.head(), info.transmit(), info.receive());
+    let has = |caps| head.caps & caps == caps;
+    let longest = info.endpoint().max_msg_size.min(MAX_TRANSFER);
+    let max_pieces = transmit.iov_limit.min(receive.iov_limit).clamp(1, MAX_PIECES);
+    let is_direct = kind == Provider::Efa(Fabric::Direct);
+    let needs_descriptors = info.domain().mr_mode & FI_MR_LOCAL != 0;
+    Limits {
+        // With RMA, `efa-direct` reports the RMA limit. Its packets hold at least this much.
+        max_message_len: if is_direct && has(FI_RMA) { longest.min(8192) } else { longest },
+        max_rma_len: if has(FI_RMA) { longest } else { 0 },
+        max_inline_len: INLINE_ROOM.min(if needs_descriptors {
+            transmit.inject_size
+        } else {
+            usize::MAX
+        }),
+        max_send_depth: transmit.size,
+        max_receive_depth: receive.size,
+        max_pieces,
+        // EFA posts each piece separately, and may refuse one when others are under way.
+        max_rma_pieces: if matches!(kind, Provider::Tcp | Provider::Shm) { max_pieces } else { 1 },
+        matching: has(FI_TAGGED | FI_DIRECTED_RECV),
+        immediate: info.domain().cq_data_size >= size_of::<u32>(),
+        immediate_uses_receive: (head.mode | receive.mode) & FI_RX_CQ_DATA != 0,
+        ordered_sends: transmit.msg_order & FI_ORDER_SAS != 0,
+        device_memory: has(FI_HMEM),
+        dmabuf: has(FI_HMEM) && api >= DMABUF_API,
+        target_must_poll: !is_direct,
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device")
+            .field("name", &self.name())
+            .field("provider", &self.provider())
+            .field("fabric", &self.fabric_name())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,114 @@
+//! An endpoint's address vector, and whom each of its entries stands for.
+
+use std::collections::HashMap;
+use std::ptr::null_mut;
+use std::sync::Weak;
+
+use efa_sys::*;
+
+use crate::descriptor::MAX_ADDRESS_LEN;
+use crate::error::{check, failure};
+use crate::object::Object;
+use crate::peer::PeerCore;
+use crate::{ConnectionId, Error, ErrorKind, Result};
+
+/// A table numbers its entries from zero. This bounds our index against one that does not.
+const MAX_PEERS: fi_addr_t = 1 << 24;
+
+/// Every method that calls the provider needs the domain's turn, which `&mut self` shows.
+pub(crate) struct Directory {
+    pub raw: Object<fid_av>,
+    /// Providers do not count insertions of one address alike, so each is inserted once.
+    entries: HashMap<Vec<u8>, Entry>,
+    connections: Vec<ConnectionId>,
+    /// How many entries stand for somebody.
+    len: usize,
+}
+
+pub(crate) struct Entry {
+    pub index: fi_addr_t,
+    pub peer: Weak<PeerCore>,
+}
+
+impl Directory {
+    pub fn new(raw: Object<fid_av>) -> Self {
+        Self { raw, entries: HashMap::new(), connections: Vec::new(), len: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn connection(&self, index: fi_addr_t) -> ConnectionId {
+        self.connections.get(index as usize).copied().unwrap_or(ConnectionId::NONE)
+    }
+
+    pub fn find(&self, address: &[u8]) -> Option<&Entry> {
+        self.entries.get(address)
+    }
+
+    /// Gives the provider an address that it does not have.
+    ///
+    /// # Safety
+    ///
+    /// The vector must be open, and `address` well formed and of the endpoint's own family.
+    pub unsafe fn insert(&mut self, address: &[u8]) -> Result<fi_addr_t> {
+        // Aligned for any address record, and as long as a provider may read.
+        #[repr(align(8))]
+        struct Padded([u8; MAX_ADDRESS_LEN]);
+
+        let mut padded = Padded([0; MAX_ADDRESS_LEN]);
+        padded.0.iter_mut().zip(address).for_each(|(to, from)| *to = *from);
+        let mut index = FI_ADDR_NOTAVAIL;
+        // SAFETY: passed on from the caller.
+        let inserted = unsafe {
+            fi_av_insert(self.raw.as_ptr(), padded.0.as_ptr().cast(), 1, &mut index, 0, null_mut())
+        };
+        if inserted < 0 {
+            Err(failure("fi_av_insert", inserted))
+        } else if inserted == 0 || index >= MAX_PEERS {
+            Err(Error::new(ErrorKind::Unreachable, "fi_av_insert", "the address was not accepted")
+                .with_cure("check that the peer is alive, and in this subnet"))
+        } else if self.connection(index) != ConnectionId::NONE {
+            let cause = "it spells the address of another peer differently";
+            Err(Error::new(ErrorKind::InvalidDescriptor, "fi_av_insert", cause))
+        } else {
+            Ok(index)
+        }
+    }
+
+    /// Says whom an inserted address stands for from now on.
+    pub fn assign(&mut self, address: &[u8], entry: Entry, connection: ConnectionId) {
+        let index = entry.index as usize;
+        if self.connections.len() <= index {
+            self.connections.resize(index + 1, ConnectionId::NONE);
+        }
+        self.len += usize::from(self.connections[index] == ConnectionId::NONE);
+        self.connections[index] = connection;
+        self.entries.insert(address.to_vec(), entry);
+    }
+
+    /// Takes an entry from the provider, which discards its requests without completions.
+    ///
+    /// # Safety
+    ///
+    /// The vector and its endpoint must be open, and no request may name the entry.
+    pub unsafe fn remove(&mut self, mut index: fi_addr_t) -> Result<()> {
+        // SAFETY: passed on from the caller.
+        check("fi_av_remove", unsafe { fi_av_remove(self.raw.as_ptr(), &mut index, 1, 0) })
+    }
+
+    /// Makes an entry stand for nobody.
+    pub fn disown(&mut self, index: fi_addr_t) {
+        if let Some(connection) = self.connections.get_mut(index as usize) {
+            self.len -= usize::from(*connection != ConnectionId::NONE);
+            *connection = ConnectionId::NONE;
+        }
+    }
+
+    /// Notes that the provider no longer has `address`.
+    pub fn forget(&mut self, address: &[u8]) {
+        self.entries.remove(address);
+    }
+}

@@ -1,0 +1,227 @@
+//! Creating an endpoint.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use efa_sys::*;
+use verbs_core::provider::{Connection, QueueConfig, random_u64};
+
+use super::Endpoint;
+use super::teardown::Parts;
+use crate::completion::{State, Tenant};
+use crate::descriptor::MAX_ADDRESS_LEN;
+use crate::device::{INLINE_ROOM, MAX_TRANSFER, Provider};
+use crate::error::check;
+use crate::object::Object;
+use crate::{
+    AddressVector, CompletionQueueHandle, Device, EndpointDescriptor, Error, Fabric, Limits, Result,
+};
+
+/// The settings of an [`Endpoint`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct EndpointBuilder {
+    queue: CompletionQueueHandle,
+    send_depth: Option<usize>,
+    receive_depth: Option<usize>,
+    homogeneous_peers: bool,
+}
+
+impl EndpointBuilder {
+    pub(super) fn new(queue: CompletionQueueHandle) -> Self {
+        Self { queue, send_depth: None, receive_depth: None, homogeneous_peers: false }
+    }
+
+    /// The most sends, writes and reads in flight, to all peers together. By default the two depths
+    /// share the completion queue, as far as the device allows.
+    pub fn send_depth(mut self, depth: usize) -> Self {
+        self.send_depth = Some(depth);
+        self
+    }
+
+    /// The most receives posted.
+    pub fn receive_depth(mut self, depth: usize) -> Self {
+        self.receive_depth = Some(depth);
+        self
+    }
+
+    /// Promises that every peer has this NIC and this libfabric, so that the `efa` fabric need not
+    /// wait for a handshake. A peer must then add this endpoint before it is written or read. Other
+    /// fabrics ignore it.
+    #[doc(alias = "FI_OPT_EFA_HOMOGENEOUS_PEERS")]
+    pub fn homogeneous_peers(mut self, alike: bool) -> Self {
+        self.homogeneous_peers = alike;
+        self
+    }
+
+    /// Creates the endpoint, ready for use.
+    #[doc(alias = "fi_endpoint", alias = "fi_enable")]
+    pub fn build(&self) -> Result<Endpoint> {
+        let queue = &self.queue.0;
+        let (domain, instance) = (queue.domain(), random_u64()?);
+        let device = domain.device();
+        let (send_depth, receive_depth) = self.depths(device.limits())?;
+        // If a step fails, dropping this closes what the earlier ones opened.
+        let mut parts = Parts::claim(queue)?;
+        let connection = Connection::fresh();
+        let open_queue = |depth, routed| {
+            let (max_pieces, owner) = (device.limits().max_pieces, connection.id());
+            let domain = domain.0.id;
+            let config = QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed };
+            queue.ledger.open_queue(config)
+        };
+        let (sends, receives) = (open_queue(send_depth, false)?, open_queue(receive_depth, true)?);
+
+        let mut state = queue.state.lock();
+        // SAFETY: this is the turn, and the parts own each object from the moment that it opens.
+        let (address, limits, emulates_writes) = unsafe {
+            match device.kind() {
+                // Its first endpoint takes over signals, which a library has no business doing.
+                Provider::Shm => keeping_signal_handlers(|| self.open(&mut parts, &mut state)),
+                _ => self.open(&mut parts, &mut state),
+            }?;
+            let raw = parts.raw();
+            let emulates_writes = match device.kind() {
+                Provider::Efa(Fabric::Efa) => option(raw, FI_OPT_EFA_EMULATED_WRITE) != Some(0u8),
+                kind => kind != Provider::Efa(Fabric::Direct),
+            };
+            (address_of(raw)?, limits_of(raw, device), emulates_writes)
+        };
+        state.tenant = Tenant::Open(connection.id());
+        drop(state);
+
+        let own = Arc::new(EndpointDescriptor {
+            protocol: device.protocol().to_owned(),
+            format: device.info().head().addr_format,
+            address,
+            instance,
+            probe: domain.0.scratch.grant,
+        });
+        Ok(Endpoint {
+            sends: ManuallyDrop::new(sends),
+            receives: ManuallyDrop::new(receives),
+            raw: Object::alias(parts.raw()),
+            turn: queue.state.beside(()),
+            contexts: queue.contexts,
+            limits,
+            needs_descriptors: device.has_mr_mode(FI_MR_LOCAL),
+            emulates_writes,
+            vector: AddressVector { queue: queue.clone(), endpoint: connection.id(), own },
+            batch: Vec::new(),
+            parts: Some(parts),
+            _connection: connection,
+        })
+    }
+
+    fn depths(&self, limits: &Limits) -> Result<(usize, usize)> {
+        let capacity = self.queue.0.ledger.capacity();
+        let rest = |other: Option<usize>| other.map(|taken| capacity.saturating_sub(taken));
+        let choose = |name: &str, wanted: Option<usize>, usual: usize, limit: usize| match wanted {
+            Some(depth) if depth > limit => {
+                let cause = format!("a {name} depth of {depth} exceeds the device's {limit}");
+                Err(Error::invalid("fi_endpoint", cause))
+            }
+            _ => Ok(wanted.unwrap_or(usual.min(limit))),
+        };
+        let Self { send_depth, receive_depth, .. } = *self;
+        let usual_sends = rest(receive_depth).unwrap_or(capacity.div_ceil(2));
+        let usual_receives = rest(send_depth).unwrap_or(capacity / 2);
+        Ok((
+            choose("send", send_depth, usual_sends, limits.max_send_depth)?,
+            choose("receive", receive_depth, usual_receives, limits.max_receive_depth)?,
+        ))
+    }
+
+    /// # Safety
+    ///
+    /// `state` must be the queue's, and `parts` must have claimed it.
+    unsafe fn open(&self, parts: &mut Parts, state: &mut State) -> Result<()> {
+        let domain = self.queue.0.domain();
+        let mut events = fi_eq_attr::default();
+        let mut vector = fi_av_attr { type_: fi_av_type::FI_AV_TABLE, ..fi_av_attr::default() };
+        // SAFETY: each call gets open objects, and `state` shows that this is the turn.
+        unsafe {
+            state.events = Object::open("fi_eq_open", |queue| {
+                fi_eq_open(domain.raw_fabric(), &mut events, queue, null_mut())
+            })?;
+            state.directory.raw = Object::open("fi_av_open", |raw| {
+                fi_av_open(domain.as_raw(), &mut vector, raw, null_mut())
+            })?;
+            let raw =
+                parts.open(|info, raw| fi_endpoint(domain.as_raw(), info, raw, null_mut()))?;
+            if domain.device().kind() == Provider::Efa(Fabric::Efa) {
+                if !domain.device().has_same_host_shortcut() {
+                    set_flag(raw, FI_OPT_SHARED_MEMORY_PERMITTED, false)?;
+                }
+                if self.homogeneous_peers {
+                    set_flag(raw, FI_OPT_EFA_HOMOGENEOUS_PEERS, true)?;
+                }
+            }
+            // Without an event queue, EFA aborts on an error that belongs to no request.
+            let bindings: [(*mut fid, u64); 3] = [
+                (state.events.as_ptr().cast(), 0),
+                (state.directory.raw.as_ptr().cast(), 0),
+                (state.raw.as_ptr().cast(), FI_TRANSMIT | FI_RECV),
+            ];
+            for (object, flags) in bindings {
+                check("fi_ep_bind", fi_ep_bind(raw, object, flags))?;
+            }
+            check("fi_enable", fi_enable(raw))
+        }
+    }
+}
+
+/// Sets an option, unless the library is too old to have it.
+///
+/// # Safety
+///
+/// It needs the turn and an open endpoint, and the option must be a `bool`.
+unsafe fn set_flag(endpoint: *mut fid_ep, name: c_int, value: bool) -> Result<()> {
+    let value = std::ptr::from_ref(&value).cast();
+    // SAFETY: passed on from the caller.
+    match unsafe { fi_setopt(endpoint.cast(), FI_OPT_ENDPOINT, name, value, 1) } {
+        status if status == -FI_ENOPROTOOPT => Ok(()),
+        status => check("fi_setopt", status),
+    }
+}
+
+/// # Safety
+///
+/// It needs the turn and an open endpoint, and `T` must be an integer of the option's size.
+unsafe fn option<T: Default>(endpoint: *mut fid_ep, name: c_int) -> Option<T> {
+    let (mut value, mut len) = (T::default(), size_of::<T>());
+    // SAFETY: passed on from the caller.
+    let status = unsafe {
+        fi_getopt(endpoint.cast(), FI_OPT_ENDPOINT, name, (&raw mut value).cast(), &mut len)
+    };
+    (status == 0).then_some(value)
+}
+
+/// # Safety
+///
+/// It needs the turn and an enabled endpoint.
+unsafe fn address_of(endpoint: *mut fid_ep) -> Result<Vec<u8>> {
+    let (mut address, mut len) = (vec![0; MAX_ADDRESS_LEN], MAX_ADDRESS_LEN);
+    // SAFETY: passed on from the caller, and the buffer is as long as stated.
+    let status = unsafe { fi_getname(endpoint.cast(), address.as_mut_ptr().cast(), &mut len) };
+    address.truncate(len);
+    check("fi_getname", status).map(|()| address)
+}
+
+/// # Safety
+///
+/// It needs the turn and an enabled endpoint.
+unsafe fn limits_of(endpoint: *mut fid_ep, device: &Device) -> Limits {
+    let mut limits = *device.limits();
+    if device.is_efa() {
+        // SAFETY: passed on from the caller, and these options are sizes.
+        let size = |name| unsafe { option::<usize>(endpoint, name) };
+        let Limits { max_message_len, max_rma_len, max_inline_len, .. } = &mut limits;
+        *max_message_len = size(FI_OPT_MAX_MSG_SIZE).unwrap_or(*max_message_len).min(MAX_TRANSFER);
+        *max_rma_len = size(FI_OPT_MAX_RMA_SIZE).unwrap_or(usize::MAX).min(*max_rma_len);
+        *max_inline_len = size(FI_OPT_INJECT_MSG_SIZE).unwrap_or(*max_inline_len).min(INLINE_ROOM);
+    }
+    limits
+}

@@ -1,0 +1,194 @@
+//! Reliable datagram endpoints.
+
+mod batch;
+mod builder;
+mod options;
+mod post;
+mod stage;
+mod teardown;
+mod warm_up;
+mod work;
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+
+pub use batch::Batch;
+pub use builder::EndpointBuilder;
+use efa_sys::fid_ep;
+pub use options::{CompletionLevel, RecvOptions, SendOptions};
+use teardown::Parts;
+use verbs_core::provider::{AnyOrder, Connection, Until, WorkQueue};
+use work::{Verb, Work};
+
+use crate::completion::Contexts;
+use crate::device::Provider;
+use crate::object::{Object, Serial};
+use crate::{
+    AddressVector, Completion, CompletionQueue, CompletionQueueHandle, ConnectionId, Domain,
+    EndpointDescriptor, Error, Limits, Peer, Result,
+};
+
+/// Sends to, receives from, writes and reads any number of [`Peer`]s. One for each NIC is enough.
+///
+/// Delivery is reliable, but requests complete in any order. Dropping it closes it, and its requests
+/// then come out of the completion queue as cancelled.
+#[doc(alias = "fid_ep", alias = "FI_EP_RDM")]
+pub struct Endpoint {
+    /// Both are taken together with `parts`.
+    sends: ManuallyDrop<WorkQueue<AnyOrder>>,
+    receives: ManuallyDrop<WorkQueue<AnyOrder>>,
+    /// A copy of the pointer that `parts` owns.
+    raw: Object<fid_ep>,
+    turn: Serial<()>,
+    contexts: Contexts,
+    limits: Limits,
+    needs_descriptors: bool,
+    emulates_writes: bool,
+    vector: AddressVector,
+    batch: Vec<Work>,
+    parts: Option<Parts>,
+    _connection: Connection,
+}
+
+impl Endpoint {
+    /// Starts an endpoint in the domain of `cq`, where all of its requests complete.
+    pub fn builder(cq: &impl AsRef<CompletionQueueHandle>) -> EndpointBuilder {
+        EndpointBuilder::new(cq.as_ref().clone())
+    }
+
+    /// Names the endpoint itself. Completions carry their [`Peer::id`] instead.
+    #[inline]
+    pub fn id(&self) -> ConnectionId {
+        self.vector.endpoint
+    }
+
+    /// What a peer needs to add this endpoint.
+    pub fn descriptor(&self) -> EndpointDescriptor {
+        (*self.vector.own).clone()
+    }
+
+    /// Adds a peer: see [`AddressVector::add_peer`].
+    pub fn add_peer(&self, descriptor: &EndpointDescriptor) -> Result<Peer> {
+        self.vector.add_peer(descriptor)
+    }
+
+    /// Its peers. Clone it to add them from another thread.
+    pub fn address_vector(&self) -> &AddressVector {
+        &self.vector
+    }
+
+    /// The domain that it was made in.
+    #[inline]
+    pub fn domain(&self) -> &Domain {
+        self.vector.queue.domain()
+    }
+
+    /// The device's limits, with the exact sizes that only an endpoint can learn.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// The most sends, writes and reads in flight.
+    pub fn send_depth(&self) -> usize {
+        self.sends.config().depth
+    }
+
+    /// The most receives posted.
+    pub fn receive_depth(&self) -> usize {
+        self.receives.config().depth
+    }
+
+    /// How many sends, writes and reads have not been polled yet.
+    pub fn sends_in_flight(&self) -> usize {
+        self.sends.in_flight()
+    }
+
+    /// How many receives have not been polled yet.
+    pub fn receives_in_flight(&self) -> usize {
+        self.receives.in_flight()
+    }
+
+    /// Whether the peer's CPU, and not its NIC, places a write's data.
+    #[doc(alias = "FI_OPT_EFA_EMULATED_WRITE")]
+    pub fn emulates_writes(&self) -> bool {
+        self.emulates_writes
+    }
+
+    /// The oldest failure that belongs to no request, such as a peer's write with a bad key. The
+    /// endpoint carries on after one. The latest 64 are kept.
+    #[doc(alias = "fi_eq_readerr")]
+    pub fn take_error(&self) -> Option<Error> {
+        self.vector.queue.state.lock().take_stray_error()
+    }
+
+    /// The C handle. Call it inside [`Domain::exclusively`]. A request posted through it completes as
+    /// [`Operation::Raw`](crate::Operation::Raw), with its context's address as the tag.
+    #[inline(always)]
+    pub fn as_raw(&self) -> *mut fid_ep {
+        self.raw.as_ptr()
+    }
+
+    /// Closes the endpoint, and gives every completion of it that has not been polled, with its
+    /// payload. Name its completion queue: `endpoint.close([&mut cq])`.
+    ///
+    /// If the provider refuses, what is in flight is leaked. So are unfinished sends, writes and reads
+    /// on `shm`, where the peer's process copies the data and cannot be stopped.
+    #[doc(alias = "fi_close")]
+    pub fn close<'a>(
+        mut self,
+        queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
+    ) -> Result<Vec<Completion>> {
+        self.shut_down()?;
+        let Some(queue) = queues.into_iter().find(|queue| queue.serves(&self.vector.queue)) else {
+            return Ok(Vec::new());
+        };
+        queue.catch_up()?;
+        Ok(queue.take_completions(self.id()))
+    }
+
+    fn check_queue(&self, call: &'static str, queue: &CompletionQueue) -> Result<()> {
+        match queue.serves(&self.vector.queue) {
+            true => Ok(()),
+            false => Err(Error::invalid(call, "that is not this endpoint's completion queue")),
+        }
+    }
+
+    #[inline(always)]
+    fn queue_for(&mut self, verb: Verb) -> &mut WorkQueue<AnyOrder> {
+        if verb.is_receive() { &mut self.receives } else { &mut self.sends }
+    }
+
+    fn shut_down(&mut self) -> Result<()> {
+        let Some(mut parts) = self.parts.take() else { return Ok(()) };
+        // SAFETY: `parts` is taken once, and the queues are not used afterwards.
+        let (sends, receives) = unsafe {
+            (ManuallyDrop::take(&mut self.sends), ManuallyDrop::take(&mut self.receives))
+        };
+        // On failure the queues are dropped, which leaks what they hold.
+        parts.close()?;
+        let device = self.domain().device();
+        // SAFETY: the endpoint has closed, so only a peer's process could still touch its requests.
+        unsafe {
+            receives.retire();
+            if device.kind() == Provider::Shm || device.has_same_host_shortcut() {
+                self.vector.queue.ledger.defer(Until::Drained, move || drop(sends));
+            } else {
+                sends.retire();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // A failure has been logged, with what it leaked.
+        let _ = self.shut_down();
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.id()).field(&self.vector.own).finish()
+    }
+}

@@ -1,0 +1,246 @@
+//! Posting single requests.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::with_exposed_provenance_mut;
+
+use efa_sys::*;
+use verbs_core::provider::{AnyOperand, Request, Staged};
+
+use super::stage::Plan;
+use super::work::{Verb, Work};
+use super::{Endpoint, RecvOptions, SendOptions};
+use crate::error::failure;
+use crate::{Error, ErrorKind, Operation, Peer, Refused, RemoteSlice, Result, Sink, Source};
+
+/// The address, length and descriptor of a plain request.
+///
+/// # Safety
+///
+/// `staged` must come from `stage_plain`, and not have completed.
+#[inline(always)]
+unsafe fn lone_piece(staged: &Staged) -> (*mut c_void, usize, *mut c_void) {
+    // SAFETY: passed on from the caller.
+    let (address, key) = unsafe { ((*staged.spans).address, *staged.keys) };
+    let pointer = |address: u64| with_exposed_provenance_mut(address as usize);
+    (pointer(address), staged.len as usize, pointer(key))
+}
+
+/// Every method gives [`ErrorKind::QueueFull`] as back-pressure: poll, then post again. The provider
+/// may also say so while it connects to a peer, when nothing is in flight, so wait with a timeout.
+impl Endpoint {
+    /// Sends `source` to `peer`.
+    #[inline(always)]
+    #[doc(alias = "fi_send")]
+    pub fn post_send<S: Source>(
+        &mut self,
+        peer: &Peer,
+        mut source: S,
+        tag: u64,
+    ) -> Result<(), Refused<S>> {
+        if self.can_reach(peer) {
+            let mut request =
+                Self::request_to(peer, Operation::Send, tag, self.limits.max_message_len);
+            match self.sends.stage_plain(source, &mut request) {
+                Ok(staged) => {
+                    // SAFETY: the ledger keeps the buffer and the peer, and this is the turn.
+                    let status = unsafe {
+                        let (start, len, descriptor) = lone_piece(&staged);
+                        let context = self.contexts.claim(staged.id);
+                        let _turn = self.turn.lock();
+                        fi_send(self.as_raw(), start, len, descriptor, peer.0.index, context)
+                    };
+                    return self.conclude("fi_send", Verb::Send, staged.id, status);
+                }
+                Err(other) => source = other,
+            }
+        }
+        self.post_send_with(peer, source, tag, &SendOptions::new())
+    }
+
+    /// As [`post_send`](Self::post_send), with immediate data, match bits or another completion level.
+    #[inline(never)]
+    #[doc(alias = "fi_sendmsg", alias = "fi_tsendmsg")]
+    pub fn post_send_with<S: Source>(
+        &mut self,
+        peer: &Peer,
+        source: S,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<(), Refused<S>> {
+        self.post(self.plan_send(peer, tag, options), source)
+    }
+
+    /// Sends a copy of up to [`max_inline_len`](crate::Limits::max_inline_len) unregistered bytes.
+    ///
+    /// Unlike `fi_inject` it yields a completion, with no payload, so a failure is not lost.
+    #[doc(alias = "fi_inject", alias = "FI_INJECT")]
+    pub fn post_send_inline(&mut self, peer: &Peer, bytes: &[u8], tag: u64) -> Result<()> {
+        self.post_send_inline_with(peer, bytes, tag, &SendOptions::new())
+    }
+
+    /// As [`post_send_inline`](Self::post_send_inline), with options.
+    #[doc(alias = "fi_injectdata", alias = "fi_tinject")]
+    pub fn post_send_inline_with(
+        &mut self,
+        peer: &Peer,
+        bytes: &[u8],
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<()> {
+        let work = self.stage_inline(peer, bytes, tag, options)?;
+        Ok(self.submit::<()>(work)?)
+    }
+
+    /// Posts `sink` for an untagged message from anyone. The completion's connection is the sender's
+    /// [`Peer::id`], or [`NONE`](crate::ConnectionId::NONE) if the sender has not been added.
+    #[inline(always)]
+    #[doc(alias = "fi_recv")]
+    pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
+        let max_len = self.limits.max_message_len as u32;
+        let mut request = Request { max_len, ..Request::new(Operation::Receive, tag) };
+        match self.receives.stage_plain(sink, &mut request) {
+            Ok(staged) => {
+                // SAFETY: the ledger keeps the buffer, and this is the turn.
+                let status = unsafe {
+                    let (start, len, descriptor) = lone_piece(&staged);
+                    let context = self.contexts.claim(staged.id);
+                    let _turn = self.turn.lock();
+                    fi_recv(self.as_raw(), start, len, descriptor, FI_ADDR_UNSPEC, context)
+                };
+                self.conclude("fi_recv", Verb::Receive, staged.id, status)
+            }
+            Err(sink) => self.post_recv_with(sink, tag, &RecvOptions::new()),
+        }
+    }
+
+    /// As [`post_recv`](Self::post_recv), for a tagged message or for one peer's.
+    #[inline(never)]
+    #[doc(alias = "fi_recvmsg", alias = "fi_trecvmsg")]
+    pub fn post_recv_with<S: Sink>(
+        &mut self,
+        sink: S,
+        tag: u64,
+        options: &RecvOptions<'_>,
+    ) -> Result<(), Refused<S>> {
+        self.post(self.plan_receive(tag, options), sink)
+    }
+
+    /// Writes `source` to the start of `to`, which is `peer`'s. It completes once the data is there.
+    ///
+    /// Writes are not ordered, even against a later send. Tell the peer after the completion, or with
+    /// [`SendOptions::immediate`].
+    #[inline]
+    #[doc(alias = "fi_write")]
+    pub fn post_write<S: Source>(
+        &mut self,
+        peer: &Peer,
+        source: S,
+        to: RemoteSlice,
+        tag: u64,
+    ) -> Result<(), Refused<S>> {
+        self.post(self.plan_write(peer, to, tag, &SendOptions::new()), source)
+    }
+
+    /// As [`post_write`](Self::post_write), with immediate data or another completion level.
+    #[doc(alias = "fi_writemsg")]
+    pub fn post_write_with<S: Source>(
+        &mut self,
+        peer: &Peer,
+        source: S,
+        to: RemoteSlice,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<(), Refused<S>> {
+        self.post(self.plan_write(peer, to, tag, options), source)
+    }
+
+    /// Reads all of `from`, which is `peer`'s, into `sink`.
+    #[inline]
+    #[doc(alias = "fi_read")]
+    pub fn post_read<S: Sink>(
+        &mut self,
+        peer: &Peer,
+        sink: S,
+        from: RemoteSlice,
+        tag: u64,
+    ) -> Result<(), Refused<S>> {
+        self.post(self.plan_read(peer, from, tag), sink)
+    }
+
+    /// Asks for the receives with `tag` back. Each completes as [`ErrorKind::Cancelled`], unless a
+    /// message has matched it already. `efa-direct` cannot do it.
+    #[doc(alias = "fi_cancel")]
+    pub fn cancel_recv(&mut self, tag: u64) -> Result<()> {
+        for id in self.receives.ids_with_tag(tag) {
+            let _turn = self.turn.lock();
+            // SAFETY: the endpoint is open, and the provider only looks the context up.
+            match unsafe { fi_cancel(self.as_raw().cast(), self.contexts.of(id)) } as c_int {
+                0.. => {}
+                status if status == -FI_ENOENT => {}
+                status => return Err(failure("fi_cancel", status)),
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post<P: AnyOperand>(&mut self, plan: Result<Plan>, operand: P) -> Result<(), Refused<P>> {
+        let work = self.stage(plan, operand)?;
+        self.submit(work)
+    }
+
+    /// Posts the request that was staged last.
+    #[inline(always)]
+    pub(super) fn submit<P: AnyOperand>(&mut self, mut work: Work) -> Result<(), Refused<P>> {
+        // SAFETY: the request is staged here and not posted, and this is the turn.
+        let status = unsafe {
+            let context = self.contexts.claim(work.id);
+            let _turn = self.turn.lock();
+            work.post(self.as_raw(), context, false)
+        };
+        self.conclude(work.order.verb.call(), work.order.verb, work.id, status)
+    }
+
+    #[inline(always)]
+    fn conclude<P: AnyOperand>(
+        &mut self,
+        call: &'static str,
+        verb: Verb,
+        id: u64,
+        status: isize,
+    ) -> Result<(), Refused<P>> {
+        if status == 0 { Ok(()) } else { Err(self.refuse(call, verb.is_receive(), id, status)) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse<P: AnyOperand>(
+        &mut self,
+        call: &'static str,
+        is_receive: bool,
+        id: u64,
+        status: isize,
+    ) -> Refused<P> {
+        let (error, not_queued) = self.judge(call, status);
+        let queue = if is_receive { &mut self.receives } else { &mut self.sends };
+        // SAFETY: this is the last request staged, and `judge` knows when it cannot be under way.
+        unsafe { queue.refused(id, error, not_queued) }
+    }
+
+    /// The error for a refused post, and whether the request is surely not under way.
+    ///
+    /// The limits keep every request to one segment, so back-pressure and a rejected argument mean
+    /// that nothing was started. Any other failure may have come part of the way through.
+    pub(super) fn judge(&self, call: &'static str, status: isize) -> (Error, bool) {
+        if status == -FI_EAGAIN as isize {
+            self.vector.queue.state.lock().is_stalled = true;
+            return (Error::queue_full(), true);
+        }
+        let error = failure(call, status as c_int);
+        let not_queued = matches!(
+            error.kind(),
+            ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::TooLong
+        );
+        (error, not_queued)
+    }
+}

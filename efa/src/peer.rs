@@ -1,0 +1,178 @@
+//! The other ends of an endpoint.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use efa_sys::*;
+use verbs_core::provider::{Connection, Until};
+
+use crate::completion::QueueCore;
+use crate::device::Provider;
+use crate::directory::Entry;
+use crate::{ConnectionId, Device, EndpointDescriptor, Error, ErrorKind, Result};
+
+/// Adds peers to an [`Endpoint`](crate::Endpoint), from any thread. Clones are the same vector.
+#[derive(Clone)]
+#[doc(alias = "fid_av")]
+pub struct AddressVector {
+    pub(crate) queue: Arc<QueueCore>,
+    pub(crate) endpoint: ConnectionId,
+    pub(crate) own: Arc<EndpointDescriptor>,
+}
+
+impl AddressVector {
+    /// Adds a peer, or gives another handle to one that was added before.
+    ///
+    /// If an earlier peer had the same address, it has restarted: its handles become
+    /// [stale](Peer::is_stale). On EFA the first peer on each NIC costs a call into the kernel.
+    #[doc(alias = "fi_av_insert")]
+    pub fn add_peer(&self, descriptor: &EndpointDescriptor) -> Result<Peer> {
+        self.own.check_peer(descriptor)?;
+        check_shm_peer(self.queue.domain().device(), &descriptor.address)?;
+        // Declared first, so that it is dropped after the turn ends.
+        let predecessor;
+        let mut state = self.queue.state.lock();
+        let directory = state.directory_of(self.endpoint).ok_or_else(|| {
+            Error::new(ErrorKind::Cancelled, "add_peer", "the endpoint has been closed")
+        })?;
+        let known = directory.find(&descriptor.address);
+        predecessor = known.and_then(|entry| entry.peer.upgrade());
+        if let Some(peer) = &predecessor {
+            if peer.descriptor.instance == descriptor.instance {
+                return Ok(Peer(peer.clone()));
+            }
+            peer.is_stale.store(true, Ordering::Relaxed);
+        }
+        let index = match known {
+            Some(entry) => entry.index,
+            // SAFETY: the endpoint is open, and `check_peer` has passed a well-formed address.
+            None => unsafe { directory.insert(&descriptor.address) }?,
+        };
+        let peer = Arc::new(PeerCore {
+            index,
+            endpoint: self.endpoint,
+            is_stale: AtomicBool::new(false),
+            connection: Connection::fresh(),
+            descriptor: descriptor.clone(),
+            queue: self.queue.clone(),
+        });
+        let entry = Entry { index, peer: Arc::downgrade(&peer) };
+        directory.assign(&descriptor.address, entry, peer.connection.id());
+        Ok(Peer(peer))
+    }
+
+    /// How many peers it has.
+    pub fn len(&self) -> usize {
+        self.queue.state.lock().directory_of(self.endpoint).map_or(0, |directory| directory.len())
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The C handle, or null once the endpoint has closed.
+    pub fn as_raw(&self) -> *mut fid_av {
+        let mut state = self.queue.state.lock();
+        state.directory_of(self.endpoint).map_or(std::ptr::null_mut(), |found| found.raw.as_ptr())
+    }
+}
+
+/// From libfabric 2.5, `shm` follows a wild pointer when the peer is in the same process.
+fn check_shm_peer(device: &Device, address: &[u8]) -> Result<()> {
+    if device.kind() != Provider::Shm || device.library_version() < (2, 5) {
+        return Ok(());
+    }
+    let address = String::from_utf8_lossy(address);
+    let name = address.split_once("://").map_or(&*address, |(_, name)| name);
+    if name.starts_with(&format!("{}:", std::process::id())) {
+        let cause = "this release of shm cannot reach an endpoint of the same process";
+        return Err(Error::new(ErrorKind::Unsupported, "add_peer", cause)
+            .with_cure("use two processes, or tcp;ofi_rxm"));
+    }
+    Ok(())
+}
+
+impl fmt::Debug for AddressVector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AddressVector").field("endpoint", &self.endpoint).finish_non_exhaustive()
+    }
+}
+
+/// Another endpoint, as one entry of an [`AddressVector`]. Clones share the entry.
+///
+/// The entry is removed when the last handle has gone and every request that named it has been polled.
+#[derive(Clone)]
+#[doc(alias = "fi_addr_t")]
+pub struct Peer(pub(crate) Arc<PeerCore>);
+
+pub(crate) struct PeerCore {
+    pub index: fi_addr_t,
+    pub endpoint: ConnectionId,
+    is_stale: AtomicBool,
+    connection: Connection,
+    descriptor: EndpointDescriptor,
+    queue: Arc<QueueCore>,
+}
+
+impl Peer {
+    /// The [`connection`](verbs_core::Completion::connection) of requests to it and of messages from it.
+    #[inline]
+    pub fn id(&self) -> ConnectionId {
+        self.0.connection.id()
+    }
+
+    /// What it was added from.
+    pub fn descriptor(&self) -> &EndpointDescriptor {
+        &self.0.descriptor
+    }
+
+    /// Whether a newer endpoint has been added at its address. Requests to it are then refused.
+    #[inline]
+    pub fn is_stale(&self) -> bool {
+        self.0.is_stale.load(Ordering::Relaxed)
+    }
+
+    /// Its entry in the address vector.
+    pub fn as_raw(&self) -> fi_addr_t {
+        self.0.index
+    }
+}
+
+impl Drop for PeerCore {
+    fn drop(&mut self) {
+        let mut state = self.queue.state.lock();
+        // Removing from the vector of a closed endpoint faults on EFA.
+        let Some(directory) = state.directory_of(self.endpoint) else { return };
+        if directory.connection(self.index) != self.connection.id() {
+            return;
+        }
+        // `shm` would unmap a peer whose messages it has yet to read.
+        if self.queue.domain().device().kind() == Provider::Shm {
+            return directory.disown(self.index);
+        }
+        // SAFETY: the endpoint is open, and every request that named the entry held this peer.
+        let removed = unsafe { directory.remove(self.index) };
+        if removed.is_ok() {
+            directory.forget(&self.descriptor.address);
+        }
+        // The next peer may get this index, so the records that bear it are attributed now.
+        let has_records = state.set_records_aside(self.queue.ledger.capacity());
+        state.directory.disown(self.index);
+        drop(state);
+        if has_records {
+            // Wakes the poller, which the provider's descriptor no longer will.
+            self.queue.ledger.defer(Until::Drained, || {});
+        }
+        if let Err(error) = removed {
+            log::warn!("a peer stays in its address vector: {error}");
+        }
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Peer").field(&self.id()).field(self.descriptor()).finish()
+    }
+}

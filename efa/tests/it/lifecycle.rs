@@ -1,0 +1,139 @@
+use efa::*;
+
+use crate::support::*;
+
+on_every_provider!(
+    an_unknown_name_lists_the_known_ones,
+    closing_gives_every_buffer_back,
+    a_dropped_endpoint_wakes_its_poller,
+    parents_may_be_dropped_first,
+    a_queue_serves_one_endpoint_at_a_time,
+    depths_must_fit,
+    revoking_waits_for_proof,
+    a_raw_request_completes_beside_the_ledger,
+);
+
+fn an_unknown_name_lists_the_known_ones(network: &Network) {
+    let first = network.discovery().first().unwrap();
+    assert_eq!(network.discovery().name(first.name()).first().unwrap().name(), first.name());
+    let error = network.discovery().name("absent0").first().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoDevice);
+    assert!(error.to_string().contains("absent0") && error.to_string().contains(first.name()));
+}
+
+fn closing_gives_every_buffer_back(network: &Network) {
+    let Pair { mut a, b: _b, to_b, .. } = network.pair();
+    (0..3).for_each(|tag| a.receive(tag));
+    let vector = a.endpoint.address_vector().clone();
+    let completions = a.endpoint.close([&mut a.cq]).unwrap();
+    assert_eq!(completions.len(), 3);
+    for completion in completions {
+        assert_eq!(completion.result().unwrap_err().kind(), ErrorKind::Cancelled);
+        assert!(completion.into_buffer().is_some());
+    }
+    assert_eq!(a.pool.available(), BUFFERS);
+    assert_eq!(vector.add_peer(to_b.descriptor()).unwrap_err().kind(), ErrorKind::Cancelled);
+}
+
+fn a_dropped_endpoint_wakes_its_poller(network: &Network) {
+    let mut node = network.node(0);
+    node.receive(9);
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(node.endpoint));
+        let completion = node.cq.wait(Some(PATIENCE)).unwrap().next().unwrap();
+        assert_eq!((completion.tag(), completion.is_ok()), (9, false));
+    });
+}
+
+fn parents_may_be_dropped_first(network: &Network) {
+    let Pair { mut a, b: _b, to_b, .. } = network.pair();
+    a.receive(0);
+    drop((a.domain, a.cq));
+    assert_eq!(a.pool.available(), BUFFERS - 1);
+    drop(a.endpoint);
+    assert_eq!(a.pool.available(), BUFFERS);
+    drop(to_b);
+}
+
+fn a_queue_serves_one_endpoint_at_a_time(network: &Network) {
+    let mut cq = CompletionQueue::builder(&network.domain(0), 8).events(false).build().unwrap();
+    assert!(cq.event_fd().is_none());
+    let builder = Endpoint::builder(&cq.handle()).send_depth(2).receive_depth(2);
+    let first = builder.build().unwrap();
+    assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::Busy);
+    let descriptor = first.descriptor();
+    first.close([&mut cq]).unwrap();
+    match builder.build() {
+        Ok(second) => assert_ne!(second.descriptor(), descriptor),
+        Err(error) => {
+            assert_eq!((network.provider, error.kind()), (Provider::Shm, ErrorKind::Busy))
+        }
+    }
+}
+
+fn depths_must_fit(network: &Network) {
+    let cq = CompletionQueue::new(&network.domain(0), 8).unwrap();
+    let kind = |builder: EndpointBuilder| builder.build().unwrap_err().kind();
+    assert_eq!(kind(Endpoint::builder(&cq).send_depth(usize::MAX)), ErrorKind::InvalidInput);
+    assert_eq!(kind(Endpoint::builder(&cq).send_depth(5).receive_depth(4)), ErrorKind::Exhausted);
+    let endpoint = Endpoint::builder(&cq).send_depth(5).build().unwrap();
+    assert_eq!((endpoint.send_depth(), endpoint.receive_depth()), (5, 3));
+}
+
+fn revoking_waits_for_proof(network: &Network) {
+    const LEN: usize = 32 << 20;
+    let mut pair = network.pair();
+    let (memory, remote) = pair.b.expose(LEN, &pair.a.domain);
+    let source = ExposedMemory::new(&pair.a.domain, LEN, Access::LOCAL).unwrap();
+    source.write_at(0, &vec![1; LEN]).unwrap();
+    let all = remote.slice(..).unwrap();
+    pair.post(source.range(..).unwrap(), |endpoint, peer, it| {
+        endpoint.post_write(peer, it, all, 0)
+    });
+    until(|| {
+        pair.a.poll();
+        pair.b.poll();
+        let mut first = [0];
+        memory.read_at(0, &mut first).unwrap();
+        (first == [1]).then_some(())
+    });
+    // The write is now under way, at least on TCP.
+    let Pair { mut a, mut b, .. } = pair;
+    let mut pages = match memory.revoke() {
+        Ok(pages) => {
+            assert!(!b.endpoint.emulates_writes());
+            pages
+        }
+        Err(revoking) => {
+            assert_eq!(revoking.error().kind(), ErrorKind::Busy);
+            b.endpoint.close([&mut b.cq]).unwrap();
+            revoking.retry().unwrap()
+        }
+    };
+    pages.fill(0);
+    for _ in 0..200 {
+        a.poll();
+        b.cq.poll().unwrap().for_each(drop);
+    }
+    assert!(*pages == *vec![0; LEN]);
+}
+
+fn a_raw_request_completes_beside_the_ledger(network: &Network) {
+    let mut pair = network.pair();
+    let mut context = Box::new(sys::fi_context2::default());
+    let context = (&raw mut *context).cast::<std::ffi::c_void>();
+    let buffer = pair.a.buffer(b"raw");
+    let region = pair.a.domain.raw_region(&buffer).unwrap();
+    pair.b.receive(0);
+    let (raw, peer) = (pair.a.endpoint.as_raw(), pair.to_b.as_raw());
+    // SAFETY: the buffer, the context and the peer outlive the request.
+    let status = pair.a.domain.exclusively(|| unsafe {
+        let descriptor =
+            if region.is_null() { std::ptr::null_mut() } else { sys::fi_mr_desc(region) };
+        sys::fi_send(raw, buffer.as_ptr().cast(), buffer.len(), descriptor, peer, context)
+    });
+    assert_eq!(status, 0);
+    let sent = pair.next_a();
+    assert_eq!((sent.operation(), sent.tag()), (Operation::Raw, context.addr() as u64));
+    assert_eq!(bytes_of(&pair.next_b()), b"raw");
+}

@@ -1,0 +1,148 @@
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use efa::*;
+
+use crate::support::*;
+
+on_every_provider!(
+    handles_to_one_peer_are_counted,
+    a_peer_stays_until_its_requests_are_polled,
+    a_successor_does_not_inherit_messages,
+    a_restarted_peer_is_a_new_peer,
+    another_endpoints_peer_is_refused,
+    malformed_descriptors_are_refused,
+    warming_up_keeps_other_completions,
+    warming_up_a_closed_peer_fails,
+);
+
+fn handles_to_one_peer_are_counted(network: &Network) {
+    let Pair { a, b, to_b, .. } = network.pair();
+    let (again, vector) = (a.add(&b), a.endpoint.address_vector().clone());
+    assert_eq!((again.id(), vector.len()), (to_b.id(), 1));
+    let id = to_b.id();
+    drop(to_b);
+    assert_eq!(vector.len(), 1);
+    drop(again);
+    assert!(vector.is_empty());
+
+    let mut pair = Pair::new(a, b);
+    assert_ne!(pair.to_b.id(), id);
+    pair.b.receive(0);
+    pair.send(b"again", 0);
+    assert_eq!(bytes_of(&pair.next_b()), b"again");
+    pair.next_a().result().unwrap();
+}
+
+fn a_peer_stays_until_its_requests_are_polled(network: &Network) {
+    let mut pair = network.pair();
+    pair.b.receive(0);
+    pair.send(b"last words", 1);
+    let Pair { mut a, mut b, to_b, to_a: _to_a } = pair;
+    drop(to_b);
+    assert_eq!(a.endpoint.address_vector().len(), 1);
+    next(&mut a, &mut b).result().unwrap();
+    assert_eq!(bytes_of(&next(&mut b, &mut a)), b"last words");
+    assert_eq!(a.endpoint.address_vector().len(), 0);
+}
+
+fn a_successor_does_not_inherit_messages(network: &Network) {
+    let Pair { mut a, mut b, to_b, to_a } = network.pair();
+    b.receive(1);
+    until(|| a.endpoint.post_send(&to_b, a.buffer(b"x"), 0).ok());
+    // The provider works on the message without its record being taken.
+    b.domain.exclusively({
+        let cq = b.cq.as_raw();
+        // SAFETY: the queue is open, and no entry is read.
+        move || unsafe { sys::fi_cq_read(cq, std::ptr::null_mut(), 0) }
+    });
+    let predecessor = to_a.id();
+    drop(to_a);
+    let c = network.node(0);
+    let _successor = b.add(&c);
+    let connection = next(&mut b, &mut a).connection();
+    assert!([predecessor, ConnectionId::NONE].contains(&connection), "{connection:?}");
+}
+
+fn a_restarted_peer_is_a_new_peer(network: &Network) {
+    let Pair { mut a, mut b, to_b, to_a: _to_a } = network.pair();
+    // The same address with another instance number, as when a TCP port is used again.
+    let mut bytes = b.endpoint.descriptor().to_bytes();
+    let instance = bytes.len() - 18;
+    bytes[instance] ^= 1;
+    let reborn = a.endpoint.add_peer(&EndpointDescriptor::from_bytes(&bytes).unwrap()).unwrap();
+    assert!(to_b.is_stale() && !reborn.is_stale() && reborn.id() != to_b.id());
+    let refused = a.endpoint.post_send(&to_b, a.buffer(b"x"), 0).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Unreachable);
+    assert!(refused.into_inner().is_some());
+    drop(to_b);
+    warm(&mut a, &mut b, &reborn);
+}
+
+fn another_endpoints_peer_is_refused(network: &Network) {
+    let Pair { mut a, to_a, .. } = network.pair();
+    let refused = a.endpoint.post_send(&to_a, a.buffer(b"x"), 0).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::WrongDomain);
+    assert!(refused.into_inner().is_some());
+}
+
+fn malformed_descriptors_are_refused(network: &Network) {
+    let node = network.node(0);
+    let (memory, _) = node.expose(4096, &node.domain);
+    let endpoint = node.endpoint.descriptor().to_bytes();
+    let region = node.domain.describe(&memory).unwrap().to_bytes();
+    let kind = |bytes: &[u8]| {
+        let added =
+            EndpointDescriptor::from_bytes(bytes).and_then(|it| node.endpoint.add_peer(&it));
+        added.unwrap_err().kind()
+    };
+    for len in 0..endpoint.len() {
+        assert_eq!(kind(&endpoint[..len]), ErrorKind::InvalidDescriptor);
+    }
+    for len in 0..region.len() {
+        assert!(RegionDescriptor::from_bytes(&region[..len]).is_err());
+    }
+    assert_eq!(kind(&region), ErrorKind::InvalidDescriptor);
+    let format = 10 + node.endpoint.descriptor().protocol().len() + 3;
+    // The fabric, the protocol's name and the address's format.
+    for at in [3, 10, format] {
+        let mut foreign = endpoint.clone();
+        foreign[at] ^= 1;
+        assert_eq!(kind(&foreign), ErrorKind::InvalidDescriptor);
+    }
+    let mut wrapping = region;
+    wrapping[8..24].fill(0xff);
+    assert!(RegionDescriptor::from_bytes(&wrapping).is_err());
+}
+
+fn warming_up_keeps_other_completions(network: &Network) {
+    let Pair { mut a, mut b, to_b, to_a } = network.pair();
+    let mut c = network.node(1);
+    let (to_c, _back) = (a.add(&c), c.add(&a));
+    a.receive(5);
+    post(&mut b, &mut c, (), |endpoint, ()| endpoint.post_send(&to_a, (), 0));
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            until(|| {
+                c.poll();
+                done.load(Ordering::Relaxed).then_some(())
+            })
+        });
+        let warmed = a.endpoint.warm_up(&mut a.cq, &to_c, Some(PATIENCE));
+        done.store(true, Ordering::Relaxed);
+        warmed.unwrap();
+    });
+    assert_eq!(next(&mut a, &mut b).tag(), 5);
+    assert!(a.seen.is_empty() && c.seen.is_empty());
+    let error = a.endpoint.warm_up(&mut b.cq, &to_b, None).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+}
+
+fn warming_up_a_closed_peer_fails(network: &Network) {
+    let Pair { mut a, b, to_b, to_a } = network.pair();
+    // Its listener stays open and unpolled on TCP, so that no other socket can take the port.
+    let _kept = (network.provider == Provider::Tcp).then_some((b, to_a));
+    let error = a.endpoint.warm_up(&mut a.cq, &to_b, Some(Duration::from_millis(50))).unwrap_err();
+    assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable), "{error}");
+}

@@ -1,0 +1,210 @@
+//! Endpoints on a provider, and driving them from one thread.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use efa::*;
+
+/// Only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const BUFFERS: usize = 32;
+pub const DEPTH: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Provider {
+    Tcp,
+    Shm,
+}
+
+pub struct Network {
+    pub provider: Provider,
+}
+
+impl Network {
+    pub fn new(provider: Provider) -> Self {
+        Self { provider }
+    }
+
+    pub fn discovery(&self) -> Discovery {
+        let name = if self.provider == Provider::Tcp { "tcp;ofi_rxm" } else { "shm" };
+        Discovery::new().provider(name).source_address([127, 0, 0, 1].into())
+    }
+
+    /// Providers with one device give it for every index.
+    pub fn domain(&self, index: usize) -> Domain {
+        let devices = self.discovery().devices().unwrap();
+        devices[index % devices.len()].open().unwrap()
+    }
+
+    pub fn node(&self, index: usize) -> Node {
+        Node::new(self.domain(index))
+    }
+
+    pub fn pair(&self) -> Pair {
+        Pair::new(self.node(0), self.node(1))
+    }
+}
+
+pub struct Node {
+    pub endpoint: Endpoint,
+    pub cq: CompletionQueue,
+    pub pool: Pool,
+    pub domain: Domain,
+    pub seen: VecDeque<Completion>,
+}
+
+impl Node {
+    pub fn new(domain: Domain) -> Self {
+        let cq = CompletionQueue::new(&domain, 2 * DEPTH).unwrap();
+        let endpoint = Endpoint::builder(&cq).build().unwrap();
+        let pool = Pool::new(&domain, BUFFERS, 4096).unwrap();
+        Self { endpoint, cq, pool, domain, seen: VecDeque::new() }
+    }
+
+    /// Adds another node as a peer, through the bytes of its descriptor.
+    pub fn add(&self, other: &Node) -> Peer {
+        let bytes = other.endpoint.descriptor().to_bytes();
+        self.endpoint.add_peer(&EndpointDescriptor::from_bytes(&bytes).unwrap()).unwrap()
+    }
+
+    pub fn buffer(&self, bytes: &[u8]) -> Buffer {
+        self.pool.take_copy(bytes).unwrap()
+    }
+
+    pub fn receive(&mut self, tag: u64) {
+        self.endpoint.post_recv(self.pool.take().unwrap(), tag).unwrap();
+    }
+
+    pub fn poll(&mut self) {
+        self.seen.extend(self.cq.poll().unwrap());
+    }
+
+    /// Exposes memory, and gives it as a peer in `importer` sees it.
+    pub fn expose(&self, len: usize, importer: &Domain) -> (ExposedMemory, RemoteRegion) {
+        let memory = ExposedMemory::new(&self.domain, len, Access::REMOTE_READ_WRITE).unwrap();
+        let bytes = self.domain.describe(&memory).unwrap().to_bytes();
+        let remote = importer.import_region(&RegionDescriptor::from_bytes(&bytes).unwrap());
+        (memory, remote.unwrap())
+    }
+}
+
+/// Repeats `step` until it gives something.
+#[track_caller]
+pub fn until<T>(mut step: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = step() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "it never happened");
+        std::thread::yield_now();
+    }
+}
+
+/// Posts on `node` until there is no back-pressure, while both sides poll.
+#[track_caller]
+pub fn post<P>(
+    node: &mut Node,
+    other: &mut Node,
+    operand: P,
+    mut post: impl FnMut(&mut Endpoint, P) -> Result<(), Refused<P>>,
+) {
+    let mut operand = Some(operand);
+    until(|| match post(&mut node.endpoint, operand.take().unwrap()) {
+        Ok(()) => Some(()),
+        Err(refused) => {
+            assert_eq!(refused.kind(), ErrorKind::QueueFull, "{refused}");
+            operand = refused.into_inner();
+            node.poll();
+            other.poll();
+            None
+        }
+    })
+}
+
+/// The next completion of `node`, while both sides poll.
+#[track_caller]
+pub fn next(node: &mut Node, other: &mut Node) -> Completion {
+    until(|| {
+        node.poll();
+        other.poll();
+        node.seen.pop_front()
+    })
+}
+
+#[track_caller]
+pub fn warm(node: &mut Node, other: &mut Node, peer: &Peer) {
+    post(node, other, (), |endpoint, ()| {
+        endpoint.post_warm_up(peer, 0).map_err(|error| Refused::new(error, Some(())))
+    });
+    next(node, other).result().unwrap();
+}
+
+/// Two nodes that know each other, and have shaken hands.
+pub struct Pair {
+    pub a: Node,
+    pub b: Node,
+    pub to_b: Peer,
+    pub to_a: Peer,
+}
+
+impl Pair {
+    pub fn new(mut a: Node, mut b: Node) -> Self {
+        let (to_b, to_a) = (a.add(&b), b.add(&a));
+        warm(&mut a, &mut b, &to_b);
+        warm(&mut b, &mut a, &to_a);
+        Self { a, b, to_b, to_a }
+    }
+
+    /// Posts from `a` to `b`.
+    #[track_caller]
+    pub fn post<P>(
+        &mut self,
+        operand: P,
+        mut call: impl FnMut(&mut Endpoint, &Peer, P) -> Result<(), Refused<P>>,
+    ) {
+        post(&mut self.a, &mut self.b, operand, |endpoint, operand| {
+            call(endpoint, &self.to_b, operand)
+        });
+    }
+
+    #[track_caller]
+    pub fn send_with(&mut self, bytes: &[u8], tag: u64, options: SendOptions) {
+        self.post(self.a.buffer(bytes), |endpoint, peer, buffer| {
+            endpoint.post_send_with(peer, buffer, tag, &options)
+        });
+    }
+
+    #[track_caller]
+    pub fn send(&mut self, bytes: &[u8], tag: u64) {
+        self.post(self.a.buffer(bytes), |endpoint, peer, buffer| {
+            endpoint.post_send(peer, buffer, tag)
+        });
+    }
+
+    #[track_caller]
+    pub fn next_a(&mut self) -> Completion {
+        next(&mut self.a, &mut self.b)
+    }
+
+    #[track_caller]
+    pub fn next_b(&mut self) -> Completion {
+        next(&mut self.b, &mut self.a)
+    }
+}
+
+pub fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251) as u8).collect()
+}
+
+#[track_caller]
+pub fn bytes_of(completion: &Completion) -> &[u8] {
+    completion.result().unwrap();
+    completion.buffer().unwrap()
+}
+
+pub fn contents(memory: &ExposedMemory) -> Vec<u8> {
+    let mut bytes = vec![0; memory.len()];
+    memory.read_at(0, &mut bytes).unwrap();
+    bytes
+}
