@@ -34,6 +34,8 @@ mod grown;
 mod inline;
 mod library;
 mod recent;
+#[cfg(all(test, feature = "verify-headers"))]
+mod verify;
 
 use std::ffi::c_int;
 

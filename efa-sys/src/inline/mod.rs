@@ -24,7 +24,25 @@ macro_rules! forward {
                 forward!(@call (*table).$slot.unwrap_unchecked(), ($($arg),*) $(($($passed),*))?)
             }
         }
-    )*};
+    )*
+        /// Runs each function beside its C twin.
+        #[cfg(all(test, feature = "verify-headers"))]
+        pub(crate) fn compare_forwards() {
+            crate::verify::compare(&[$(stringify!($name)),*], |fake| {$(
+                let count = forward!(@count ($($arg),*) $(($($passed),*))?);
+                let mut arguments = fake.arguments();
+                // SAFETY: the first argument is an object whose every operation is a spy.
+                let calls = unsafe {
+                    rdma_sys_support::assert_same!(
+                        fake.spy, $name($(arguments.take::<$type>()),*), compare count, $name
+                    )
+                };
+                assert!(calls.len() == 1 || fake.has_short_tables, stringify!($name));
+            )*});
+        }
+    };
+    (@count ($($arg:expr),*)) => { [$(stringify!($arg)),*].len() };
+    (@count $own:tt $passed:tt) => { forward!(@count $passed) };
     (@call $function:expr, ($($arg:expr),*)) => { $function($($arg),*) };
     (@call $function:expr, $own:tt ($($arg:expr),*)) => { $function($($arg),*) };
 }
@@ -38,11 +56,11 @@ macro_rules! has_slot {
     };
 }
 
-mod collective;
+pub(crate) mod collective;
 mod composite;
-mod objects;
-mod queues;
-mod transfer;
+pub(crate) mod objects;
+pub(crate) mod queues;
+pub(crate) mod transfer;
 
 pub use collective::*;
 pub use composite::*;

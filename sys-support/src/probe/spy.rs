@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use super::{Compiled, Headers, OBJECT_NAME};
 
-const ARGUMENTS: usize = 14;
+const ARGUMENTS: usize = 16;
 const SPIES: usize = 256;
 const LOG_ENTRIES: usize = 64;
 
