@@ -1,0 +1,33 @@
+//! Programs that must not compile, each beside a twin that does.
+
+macro_rules! cases {
+    ($($name:ident),* $(,)?) => {
+        $(
+            #[allow(dead_code)]
+            mod $name {
+                include!(concat!("../ui/", stringify!($name), ".twin.rs"));
+            }
+        )*
+
+        #[test]
+        fn misuse_does_not_compile() {
+            let cases = trybuild::TestCases::new();
+            $(cases.compile_fail(concat!("tests/ui/", stringify!($name), ".rs"));)*
+        }
+    };
+}
+
+cases! {
+    poll_from_two_threads,
+    poll_through_a_handle,
+    poll_while_iterating,
+    read_a_posted_buffer,
+    receive_into_a_frozen_buffer,
+    slice_exposed_memory,
+    send_before_binding,
+    read_on_um,
+    target_of_another_mode,
+    use_after_close,
+    post_beside_a_batch,
+    slice_outlives_its_region,
+}

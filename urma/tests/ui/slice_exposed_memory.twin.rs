@@ -1,0 +1,5 @@
+use urma::ExposedMemory;
+
+pub fn case(memory: ExposedMemory) {
+    let _bytes: &[u8] = &memory.revoke().unwrap();
+}
