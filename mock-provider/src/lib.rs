@@ -1,1 +1,30 @@
-//! A strict RDMA fabric for tests, below the C ABIs of libibverbs, liburma and libfabric.
+//! A strict RDMA fabric for tests, which needs no hardware, root or kernel module.
+//!
+//! It sits below the C ABIs of libibverbs, liburma and libfabric, so a test runs the same code that
+//! runs on hardware. It moves real bytes, fails on demand, and reports misuse. Start at [`Fabric`].
+
+// The engine serves three faces, and each uses only part of it.
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod builder;
+mod counters;
+mod device;
+mod device_memory;
+mod engine;
+mod fabric;
+mod fault;
+mod parse;
+mod profile;
+mod status;
+mod violation;
+
+pub use builder::Builder;
+pub use counters::Counters;
+pub use device::{Device, Port};
+pub use device_memory::DeviceMemory;
+pub use fabric::{Fabric, Injection, sweep};
+pub use fault::Fault;
+pub use parse::ParseError;
+pub use profile::Profile;
+pub use status::Status;
+pub use violation::{Rule, Violation};

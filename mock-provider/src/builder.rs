@@ -1,0 +1,238 @@
+//! Choosing what a fabric is like.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::parse::number;
+use crate::{Device, Fabric, Fault, ParseError, Profile, Rule, Violation};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Timing {
+    #[default]
+    Immediate,
+    Manual,
+    Hostile(u64),
+}
+
+#[derive(Clone)]
+pub(crate) struct Reporter(pub Arc<dyn Fn(&Violation) + Send + Sync>);
+
+impl fmt::Debug for Reporter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Reporter")
+    }
+}
+
+/// Everything that is fixed when a fabric is built.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Config {
+    pub devices: Vec<Device>,
+    pub profiles: Vec<Profile>,
+    pub timing: Timing,
+    pub fragment: Option<u32>,
+    pub reuse_numbers: Option<bool>,
+    pub reuse_keys: bool,
+    pub watch_buffers: Option<bool>,
+    pub patience: Option<Duration>,
+    pub allowed: Vec<Rule>,
+    pub reporter: Option<Reporter>,
+    pub keep_trace: bool,
+    pub print_trace: bool,
+    pub folder: Option<PathBuf>,
+}
+
+impl Config {
+    /// The last chosen of a face's own profiles, or `Strict`.
+    pub fn profile_among(&self, family: &[Profile]) -> Profile {
+        let applies = |profile: &Profile| family.contains(profile) || *profile == Profile::Strict;
+        self.profiles.iter().copied().rfind(applies).unwrap_or_default()
+    }
+}
+
+/// Builds a [`Fabric`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) config: Config,
+    devices_chosen: bool,
+    faults: Vec<Fault>,
+}
+
+impl Builder {
+    /// Takes its settings from the environment, as the stand-in libraries do.
+    ///
+    /// | Variable | Meaning |
+    /// |---|---|
+    /// | `RDMA_MOCK_FABRIC` | the folder for [`shared`](Self::shared) |
+    /// | `RDMA_MOCK_PROFILE` | [`Profile`]s, separated by commas |
+    /// | `RDMA_MOCK_SEED` | the seed for [`hostile`](Self::hostile) |
+    /// | `RDMA_MOCK_FAULTS` | [`Fault`]s, separated by semicolons |
+    /// | `RDMA_MOCK_TRACE` | anything but `0` for [`print_trace`](Self::print_trace) |
+    pub fn from_env() -> Result<Self, ParseError> {
+        let text = |name| variable(name).unwrap_or_default();
+        let mut builder = Self::default();
+        if let Some(folder) = std::env::var_os("RDMA_MOCK_FABRIC").filter(|it| !it.is_empty()) {
+            builder = builder.shared(folder);
+        }
+        for profile in text("RDMA_MOCK_PROFILE").split_terminator(',') {
+            builder = builder.profile(profile.trim().parse()?);
+        }
+        if let Some(seed) = variable(SEED) {
+            builder = builder.hostile(number(&seed)?);
+        }
+        for fault in text("RDMA_MOCK_FAULTS").split_terminator(';') {
+            builder = builder.fault(fault.parse()?);
+        }
+        builder.config.print_trace = variable("RDMA_MOCK_TRACE").is_some_and(|it| it != "0");
+        Ok(builder)
+    }
+
+    /// Adds `count` default devices. A fabric that is given none has two.
+    pub fn devices(mut self, count: usize) -> Self {
+        self.devices_chosen = true;
+        self.config.devices.extend(std::iter::repeat_n(Device::new(), count));
+        self
+    }
+
+    /// Adds a device.
+    pub fn device(mut self, device: Device) -> Self {
+        self.devices_chosen = true;
+        self.config.devices.push(device);
+        self
+    }
+
+    /// Imitates a device, in the library that the profile concerns.
+    pub fn profile(mut self, profile: Profile) -> Self {
+        self.config.profiles.push(profile);
+        self
+    }
+
+    /// Stops time: nothing moves until [`Fabric::step`], [`Fabric::run`] or [`Fabric::advance`].
+    pub fn manual(mut self) -> Self {
+        self.config.timing = Timing::Manual;
+        self
+    }
+
+    /// Does everything as awkwardly as is legal: touches memory late and piecemeal, reorders what
+    /// may be reordered, reuses queue numbers at once, wakes spuriously, and fills the invalid
+    /// fields of completions with garbage.
+    ///
+    /// A test that fails prints the seed. On one thread, the same seed gives the same run.
+    pub fn hostile(mut self, seed: u64) -> Self {
+        self.config.timing = Timing::Hostile(seed);
+        self
+    }
+
+    /// As [`hostile`](Self::hostile), with the seed in `RDMA_MOCK_SEED`, or else a fresh one.
+    ///
+    /// # Panics
+    ///
+    /// If the variable is not a number.
+    pub fn hostile_random(self) -> Self {
+        use std::hash::{BuildHasher, RandomState};
+        self.hostile(match variable(SEED) {
+            Some(seed) => number(&seed).unwrap_or_else(|error| panic!("{SEED}: {error}")),
+            None => RandomState::new().hash_one(0),
+        })
+    }
+
+    /// Moves at most this many bytes of a send or write in one step, so that a test can act in the
+    /// middle of a transfer.
+    pub fn step_size(mut self, bytes: u32) -> Self {
+        self.config.fragment = Some(bytes.max(1));
+        self
+    }
+
+    /// Whether a new queue gets the number of the last one destroyed. Hostile fabrics do this.
+    pub fn reuse_numbers(mut self, reuse: bool) -> Self {
+        self.config.reuse_numbers = Some(reuse);
+        self
+    }
+
+    /// Whether a new memory region gets the key of the last one deregistered.
+    pub fn reuse_keys(mut self, reuse: bool) -> Self {
+        self.config.reuse_keys = reuse;
+        self
+    }
+
+    /// Whether to copy posted buffers, to find [`Rule::BufferChanged`]. It is on unless the fabric
+    /// is [`shared`](Self::shared); turn it off to measure speed.
+    pub fn watch_buffers(mut self, watch: bool) -> Self {
+        self.config.watch_buffers = Some(watch);
+        self
+    }
+
+    /// How long a call that would hang waits for another thread before it is reported (3 s).
+    pub fn patience(mut self, time: Duration) -> Self {
+        self.config.patience = Some(time);
+        self
+    }
+
+    /// Turns one rule of the checker off.
+    pub fn allow(mut self, rule: Rule) -> Self {
+        self.config.allowed.push(rule);
+        self
+    }
+
+    /// Also passes each violation to `report` as it is found. It must not call into the fabric.
+    pub fn on_violation(mut self, report: impl Fn(&Violation) + Send + Sync + 'static) -> Self {
+        self.config.reporter = Some(Reporter(Arc::new(report)));
+        self
+    }
+
+    /// Records calls and traffic for [`Fabric::trace`].
+    pub fn trace(mut self) -> Self {
+        self.config.keep_trace = true;
+        self
+    }
+
+    /// Prints calls and traffic to standard error as they happen.
+    pub fn print_trace(mut self) -> Self {
+        self.config.print_trace = true;
+        self
+    }
+
+    /// Injects a fault from the start.
+    pub fn fault(mut self, fault: Fault) -> Self {
+        self.faults.push(fault);
+        self
+    }
+
+    /// Joins the fabric of every process that names the same folder, which is made if need be.
+    /// They should all have the same devices.
+    pub fn shared(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.config.folder = Some(folder.into());
+        self
+    }
+
+    /// Builds the fabric.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_build`](Self::try_build) fails.
+    #[track_caller]
+    pub fn build(self) -> Fabric {
+        self.try_build().unwrap_or_else(|error| panic!("cannot build the mock fabric: {error}"))
+    }
+
+    /// Builds the fabric. It fails if a fault names a port that does not exist, if there are more
+    /// than 4,095 devices or 512 fabrics, or if the shared folder is unusable or not the user's own.
+    pub fn try_build(mut self) -> std::io::Result<Fabric> {
+        if !self.devices_chosen {
+            self = self.devices(2);
+        }
+        if self.config.devices.len() > 4095 {
+            return Err(std::io::Error::other("a fabric has at most 4,095 devices"));
+        }
+        self.config.devices.iter_mut().enumerate().for_each(|(index, it)| it.complete(index));
+        Fabric::start(self.config, self.faults)
+    }
+}
+
+const SEED: &str = "RDMA_MOCK_SEED";
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

@@ -1,0 +1,71 @@
+//! Memory that devices can reach but the CPU cannot.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use rdma_sys_support::racy_copy;
+
+use crate::engine::Engine;
+use crate::engine::os::{Mapping, memory_file};
+
+/// Memory like a GPU's: any load or store at [`as_ptr`](Self::as_ptr) is a segmentation fault, yet
+/// it can be registered by that address, or as a dmabuf through its descriptor.
+#[derive(Debug)]
+pub struct DeviceMemory {
+    file: OwnedFd,
+    forbidden: Arc<Mapping>,
+    backing: Arc<Mapping>,
+}
+
+impl DeviceMemory {
+    pub(crate) fn new(engine: &Engine, length: usize) -> io::Result<Self> {
+        let file = memory_file(length)?;
+        let forbidden = Arc::new(Mapping::new(file.as_raw_fd(), length, libc::PROT_NONE)?);
+        let backing = Arc::new(Mapping::writable(file.as_raw_fd(), length)?);
+        engine.lock().add_device_memory(&forbidden, &backing);
+        Ok(Self { file, forbidden, backing })
+    }
+
+    /// The address to register.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.forbidden.start()
+    }
+
+    /// The length in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.backing.len()
+    }
+
+    /// Copies bytes out, as `cudaMemcpy` would.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // SAFETY: `at` checks the range.
+        unsafe { racy_copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// Copies bytes in.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `at` checks the range.
+        unsafe { racy_copy(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len()) }
+    }
+
+    fn at(&self, offset: usize, length: usize) -> *mut u8 {
+        assert!(offset <= self.len() && length <= self.len() - offset, "out of bounds");
+        self.backing.start().wrapping_add(offset)
+    }
+}
+
+impl AsFd for DeviceMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

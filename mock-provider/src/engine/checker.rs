@@ -1,0 +1,252 @@
+//! Violations, counters and the trace.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::fmt::{Arguments, Display};
+use std::io::Write;
+use std::sync::Weak;
+use std::time::Duration;
+
+use super::request::Work;
+use super::span::{self, Span};
+use super::{Engine, Errno, Map, Owner, State};
+use crate::builder::Config;
+use crate::{Counters, Rule, Violation};
+
+const MOST_VIOLATIONS: usize = 1000;
+const MOST_TRACE_LINES: usize = 1 << 16;
+const MOST_PLACEMENTS: usize = 1024;
+
+/// Adds a line to the trace, if there is one.
+macro_rules! trace {
+    ($state:expr, $($format:tt)*) => {
+        if $state.is_tracing() {
+            let line = format!($($format)*);
+            $state.add_trace(line);
+        }
+    };
+}
+pub(crate) use trace;
+
+thread_local! {
+    /// The fabric that this thread made last, which gets the blame for a null handle.
+    static LATEST: RefCell<Weak<Engine>> = const { RefCell::new(Weak::new()) };
+}
+
+pub(super) fn set_latest(engine: Weak<Engine>) {
+    let _ = LATEST.try_with(|latest| latest.replace(engine));
+}
+
+#[cold]
+pub(super) fn report_stray(call: &'static str, kind: &str) {
+    match LATEST.try_with(|latest| latest.borrow().upgrade()) {
+        Ok(Some(engine)) => {
+            let mut state = engine.lock();
+            state.checker.call = call;
+            state.violation(
+                Rule::Crash,
+                None,
+                format_args!("the {kind} is null, or not the mock's"),
+            );
+        }
+        _ => print(format_args!("{call}: the {kind} is null, or not the mock's")),
+    }
+}
+
+/// Writes a line to standard error in one piece, since other processes may share it.
+pub(crate) fn print(line: Arguments) {
+    let line = format!("rdma-mock[{}]: {line}\n", std::process::id());
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+pub(super) struct Checker {
+    /// The C function in progress, or the last one.
+    pub call: &'static str,
+    subject: Option<Owner>,
+    /// By the address of the name, which is quicker to hash.
+    calls: Map<(usize, usize), (&'static str, u64)>,
+    violations: Vec<Violation>,
+    tracing: bool,
+    trace: VecDeque<String>,
+    watching: bool,
+    /// The latest writes by devices, which excuse a changed buffer.
+    placements: Vec<Span>,
+    placed: usize,
+    scratch: Vec<u8>,
+}
+
+impl Checker {
+    pub fn new(config: &Config) -> Self {
+        let watching = config.watch_buffers.unwrap_or(config.folder.is_none())
+            && !config.allowed.contains(&Rule::BufferChanged);
+        Self {
+            call: "",
+            subject: None,
+            calls: Map::default(),
+            violations: Vec::new(),
+            tracing: config.keep_trace || config.print_trace,
+            trace: VecDeque::new(),
+            watching,
+            placements: vec![Span::EMPTY; if watching { MOST_PLACEMENTS } else { 0 }],
+            placed: 0,
+            scratch: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn note_placement(&mut self, spans: &[Span]) {
+        if self.watching {
+            for &span in spans {
+                self.placements[self.placed % MOST_PLACEMENTS] = span;
+                self.placed += 1;
+            }
+        }
+    }
+
+    fn device_may_have_written(&self, spans: &[Span], since: usize) -> bool {
+        let overlaps = |index: usize| {
+            spans.iter().any(|span| span.overlaps(self.placements[index % MOST_PLACEMENTS]))
+        };
+        self.placed - since > MOST_PLACEMENTS || (since..self.placed).any(overlaps)
+    }
+}
+
+/// Copies both ends of a request's buffers. Receives are many and mostly idle, so they get less.
+fn sample(work: &Work, into: &mut Vec<u8>) {
+    let most = if work.is_receive { 256 } else { 32 << 10 };
+    let length: usize = work.spans.iter().map(|span| span.length).sum();
+    let head = length.min(most);
+    let tail = (length - head).min(most);
+    into.clear();
+    span::append(&work.spans, 0, head, into);
+    span::append(&work.spans, length - tail, tail, into);
+}
+
+impl State {
+    #[inline]
+    pub(super) fn begin_call(&mut self, name: &'static str, subject: Option<Owner>) {
+        (self.checker.call, self.checker.subject) = (name, subject);
+        self.checker.calls.entry((name.as_ptr() as usize, name.len())).or_insert((name, 0)).1 += 1;
+        // Polls would drown everything else; the completions that they return are traced instead.
+        if self.checker.tracing && !name.contains("poll") && !name.contains("cq_read") {
+            self.add_trace(format!(
+                "{name}({})",
+                subject.map(|it| it.to_string()).unwrap_or_default()
+            ));
+        }
+        self.stir();
+    }
+
+    #[inline]
+    pub(super) fn end_call(&mut self) -> bool {
+        self.checker.subject = None;
+        self.settle();
+        self.schedule.take_yield()
+    }
+
+    /// Records misuse of `object` in the current call.
+    #[cold]
+    pub fn violation(
+        &mut self,
+        rule: Rule,
+        object: impl Into<Option<Owner>>,
+        detail: impl Display,
+    ) {
+        if self.config.allowed.contains(&rule) || self.checker.violations.len() >= MOST_VIOLATIONS {
+            return;
+        }
+        let object = object.into().map(|it| it.to_string()).unwrap_or_default();
+        let violation =
+            Violation { rule, object, call: self.checker.call, detail: detail.to_string() };
+        if self.checker.violations.contains(&violation) {
+            return;
+        }
+        trace!(self, "violation: {violation}");
+        if let Some(reporter) = &self.config.reporter {
+            reporter.0(&violation);
+        }
+        self.checker.violations.push(violation);
+    }
+
+    /// Records that the current call would crash the real library, and gives `EINVAL`.
+    #[cold]
+    pub fn crash(&mut self, detail: impl Display) -> Errno {
+        self.violation(Rule::Crash, self.checker.subject, detail);
+        libc::EINVAL
+    }
+
+    /// Says on standard error that the mock lacks something, and gives `EOPNOTSUPP`.
+    pub fn unsupported(&mut self, what: impl Display) -> Errno {
+        print(format_args!("{}: {what} is not supported", self.checker.call));
+        libc::EOPNOTSUPP
+    }
+
+    /// How long to wait for another thread before calling something a hang.
+    pub fn patience(&self) -> Duration {
+        self.config.patience.unwrap_or(Duration::from_secs(3))
+    }
+
+    pub fn take_violations(&mut self) -> Vec<Violation> {
+        std::mem::take(&mut self.checker.violations)
+    }
+
+    pub fn read_counters(&self) -> Counters {
+        let mut counters = self.counters.clone();
+        for &(name, count) in self.checker.calls.values() {
+            *counters.calls.entry(name).or_default() += count;
+        }
+        counters
+    }
+
+    #[inline]
+    pub fn is_tracing(&self) -> bool {
+        self.checker.tracing
+    }
+
+    #[cold]
+    pub fn add_trace(&mut self, line: String) {
+        if self.config.print_trace {
+            print(format_args!("{line}"));
+        }
+        if self.config.keep_trace {
+            if self.checker.trace.len() == MOST_TRACE_LINES {
+                self.checker.trace.pop_front();
+            }
+            self.checker.trace.push_back(line);
+        }
+    }
+
+    pub fn read_trace(&self) -> Vec<String> {
+        self.checker.trace.iter().cloned().collect()
+    }
+
+    /// Remembers what a request's buffers hold.
+    #[inline]
+    pub(super) fn watch(&mut self, work: &mut Work) {
+        work.watched_since = None;
+        if self.checker.watching && !work.sges.is_empty() && self.memory.resolve(work, false) {
+            let mut copy = std::mem::take(&mut work.snapshot);
+            sample(work, &mut copy);
+            (work.snapshot, work.watched_since) = (copy, Some(self.checker.placed));
+        }
+    }
+
+    /// Reports it if the program has changed them since.
+    #[inline]
+    pub(super) fn verify(&mut self, work: &mut Work, queue: Owner) {
+        let Some(since) = work.watched_since else { return };
+        if !self.memory.resolve(work, false) {
+            return;
+        }
+        sample(work, &mut self.checker.scratch);
+        if self.checker.scratch != work.snapshot {
+            work.watched_since = None;
+            if !self.checker.device_may_have_written(&work.spans, since) {
+                let kind = if work.is_receive { "receive" } else { "request" };
+                let detail =
+                    format!("the buffer of {kind} {:#x} changed before it completed", work.id);
+                self.violation(Rule::BufferChanged, queue, detail);
+            }
+        }
+    }
+}

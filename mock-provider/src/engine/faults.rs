@@ -1,0 +1,359 @@
+//! Applying injected faults, and the health of devices.
+
+use std::time::Duration;
+
+use super::request::Work;
+use super::schedule::Timer;
+use super::{Completion, Errno, EventKind, Owner, QueueId, QueueState, Result, State, trace};
+use crate::fault::Effect;
+use crate::{Device, Fault, Status};
+
+pub(crate) struct DeviceState {
+    ports_up: Vec<bool>,
+    fatal: bool,
+    /// Its host is dead.
+    pub(super) offline: bool,
+}
+
+impl DeviceState {
+    pub(super) fn new(device: &Device) -> Self {
+        Self {
+            ports_up: device.ports.iter().map(|port| port.active).collect(),
+            fatal: false,
+            offline: false,
+        }
+    }
+}
+
+struct Injected {
+    fault: Fault,
+    occasions: u64,
+    hits: u64,
+    removed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Faults {
+    all: Vec<Injected>,
+    /// Those that can strike now.
+    active: Vec<usize>,
+    last_failed_call: Option<&'static str>,
+    failed_a_destruction: bool,
+}
+
+/// What a fault's filters are compared with.
+#[derive(Clone, Copy, Default)]
+struct Occasion {
+    device: Option<usize>,
+    queue: Option<u32>,
+    request: Option<u64>,
+}
+
+/// Whether it changes the fabric once, instead of lying in wait.
+fn is_change(effect: &Effect) -> bool {
+    use Effect::*;
+    matches!(
+        effect,
+        Port { .. } | DeviceFatal(_) | PeerDies(_) | PeerRestarts(_) | LockedMemory(_) | Heal
+    )
+}
+
+fn destroys(call: &str) -> bool {
+    let verbs = "destroy dealloc dereg close delete free unregister unimport unbind detach leave";
+    verbs.split(' ').any(|verb| call.contains(verb))
+}
+
+impl State {
+    pub fn inject(&mut self, fault: Fault) -> Result<usize, String> {
+        let (devices, port) = match fault.effect {
+            Effect::Port { device, port, .. } => ([Some(device), None], port),
+            Effect::Partition(one, other) => ([Some(one), Some(other)], 1),
+            Effect::DeviceFatal(it) | Effect::PeerDies(it) | Effect::PeerRestarts(it) => {
+                ([Some(it), None], 1)
+            }
+            _ => ([None; 2], 1),
+        };
+        for device in devices.into_iter().chain([fault.device]).flatten() {
+            let ports = self
+                .devices
+                .get(device)
+                .ok_or(format!("the fabric has no device {device}"))?
+                .ports_up
+                .len();
+            if !(1..=ports).contains(&port.into()) {
+                return Err(format!("device {device} has no port {port}"));
+            }
+        }
+        let (index, after) = (self.faults.all.len(), fault.after);
+        self.faults.all.push(Injected { fault, occasions: 0, hits: 0, removed: false });
+        if after.is_zero() {
+            self.activate_fault(index);
+        } else {
+            self.set_timer(self.now().saturating_add(after), Timer::Fault(index));
+        }
+        Ok(index)
+    }
+
+    pub(super) fn activate_fault(&mut self, index: usize) {
+        let injected = &mut self.faults.all[index];
+        if injected.removed || injected.fault.times == 0 {
+            return;
+        }
+        if is_change(&injected.fault.effect) && injected.fault.nth == 1 {
+            injected.hits = 1;
+            let effect = injected.fault.effect.clone();
+            trace!(self, "fault: {effect:?}");
+            self.change(&effect);
+        } else {
+            let cuts =
+                matches!(injected.fault.effect, Effect::Partition(..) | Effect::DropMessages);
+            self.faults.active.push(index);
+            if cuts {
+                self.wake_all();
+            }
+        }
+    }
+
+    pub fn remove_fault(&mut self, index: usize) {
+        self.faults.all[index].removed = true;
+        self.faults.active.retain(|&other| other != index);
+    }
+
+    pub fn fault_hits(&self, index: usize) -> u64 {
+        self.faults.all[index].hits
+    }
+
+    pub fn heal(&mut self) {
+        self.faults.all.iter_mut().for_each(|injected| injected.removed = true);
+        self.change(&Effect::Heal);
+    }
+
+    fn change(&mut self, effect: &Effect) {
+        match *effect {
+            Effect::Port { device, port, up } => self.set_port(device, port, up),
+            Effect::LockedMemory(bytes) => self.memory.limit = Some(bytes),
+            Effect::DeviceFatal(device) => {
+                self.devices[device].fatal = true;
+                self.raise_on_device(device, EventKind::DeviceFatal);
+                self.kill_queues(device);
+            }
+            Effect::PeerDies(device) | Effect::PeerRestarts(device) => {
+                self.devices[device].offline = matches!(effect, Effect::PeerDies(_));
+                self.kill_queues(device);
+            }
+            _ => {
+                self.faults.active.clear();
+                self.memory.limit = None;
+                for (index, device) in self.config.clone().devices.iter().enumerate() {
+                    self.devices[index].offline = false;
+                    for (port, _) in (1..).zip(&device.ports).filter(|(_, port)| port.active) {
+                        self.set_port(index, port, true);
+                    }
+                }
+            }
+        }
+        self.wake_all();
+    }
+
+    fn set_port(&mut self, device: usize, port: u8, up: bool) {
+        if std::mem::replace(&mut self.devices[device].ports_up[usize::from(port) - 1], up) != up {
+            self.raise_on_device(
+                device,
+                if up { EventKind::PortUp(port) } else { EventKind::PortDown(port) },
+            );
+        }
+    }
+
+    fn kill_queues(&mut self, device: usize) {
+        for id in
+            self.queues.select(|queue| usize::from(queue.config.device) == device && !queue.dead)
+        {
+            self.queues[id].dead = true;
+            if !matches!(self.queues[id].state(), QueueState::Reset | QueueState::Error) {
+                self.fail_queue(id, None);
+            }
+        }
+    }
+
+    /// `EIO` after a fatal error. A face asks before it creates or changes anything on the device.
+    pub fn usable(&self, device: usize) -> Result<()> {
+        if self.devices[device].fatal { Err(libc::EIO) } else { Ok(()) }
+    }
+
+    /// What a query of the port shows.
+    pub fn port_is_active(&self, device: usize, port: u8) -> bool {
+        let state = self.devices.get(device).filter(|state| !state.fatal);
+        state.and_then(|state| state.ports_up.get(usize::from(port).wrapping_sub(1))) == Some(&true)
+    }
+
+    #[inline]
+    pub(super) fn port_is_up(&self, device: u16, port: u8) -> bool {
+        self.port_is_active(device.into(), port) && !self.devices[usize::from(device)].offline
+    }
+
+    pub(super) fn is_partitioned(&self, from: u16, to: u16) -> bool {
+        let (from, to) = (usize::from(from), usize::from(to));
+        self.faults.active.iter().map(|&index| &self.faults.all[index]).any(|injected| {
+            injected.occasions + 1 >= injected.fault.nth
+                && [Effect::Partition(from, to), Effect::Partition(to, from)]
+                    .contains(&injected.fault.effect)
+        })
+    }
+
+    /// Whether two devices each have a port up, and no partition between them.
+    pub fn is_reachable(&self, from: usize, to: usize) -> bool {
+        let up = |device: usize| {
+            self.devices
+                .get(device)
+                .is_some_and(|it| !it.fatal && !it.offline && it.ports_up.contains(&true))
+        };
+        up(from) && up(to) && !self.is_partitioned(from as u16, to as u16)
+    }
+
+    #[inline]
+    pub fn has_faults(&self) -> bool {
+        !self.faults.active.is_empty()
+    }
+
+    pub fn last_failed_call(&self) -> Option<&'static str> {
+        self.faults.last_failed_call
+    }
+
+    /// Whether a call that destroys something was made to fail.
+    pub fn failed_a_destruction(&self) -> bool {
+        self.faults.failed_a_destruction
+    }
+
+    /// Counts an occasion for each fault that `select` accepts, and gives the first that strikes.
+    fn strike<R>(&mut self, occasion: Occasion, select: impl Fn(&Fault) -> Option<R>) -> Option<R> {
+        fn passes<T: PartialEq>(filter: Option<T>, value: Option<T>) -> bool {
+            filter.is_none() || filter == value
+        }
+        let Faults { all, active, .. } = &mut self.faults;
+        let mut struck = None;
+        active.retain(|&index| {
+            let Injected { fault, occasions, hits, .. } = &mut all[index];
+            if passes(fault.device, occasion.device)
+                && passes(fault.queue, occasion.queue)
+                && passes(fault.request, occasion.request)
+                && let Some(result) = select(fault)
+            {
+                *occasions += 1;
+                if *occasions >= fault.nth && struck.is_none() {
+                    *hits += 1;
+                    struck = Some((index, result));
+                }
+            }
+            *hits < fault.times
+        });
+        let (index, result) = struck?;
+        trace!(self, "fault: {:?}", self.faults.all[index].fault.effect);
+        Some(result)
+    }
+
+    fn occasion(&self, id: QueueId, work: Option<&Work>) -> Occasion {
+        let address = self.queues[id].address();
+        Occasion {
+            device: Some(address.device.into()),
+            queue: Some(address.number),
+            request: work.map(|it| it.id),
+        }
+    }
+
+    pub(super) fn call_delay(&mut self, call: &str, subject: Option<Owner>) -> Option<Duration> {
+        let occasion = Occasion { device: subject.map(Owner::device), ..Occasion::default() };
+        self.strike(occasion, |fault| match &fault.effect {
+            Effect::SlowCall(name, time) if name == call => Some(*time),
+            _ => None,
+        })
+    }
+
+    pub(super) fn call_failure(
+        &mut self,
+        call: &'static str,
+        subject: Option<Owner>,
+    ) -> Option<Errno> {
+        let occasion = Occasion { device: subject.map(Owner::device), ..Occasion::default() };
+        let errno = self.strike(occasion, |fault| match &fault.effect {
+            Effect::FailCall(name) if name.as_ref().is_none_or(|name| name == call) => {
+                Some(fault.errno.unwrap_or(libc::EIO))
+            }
+            _ => None,
+        })?;
+        self.faults.last_failed_call = Some(call);
+        self.faults.failed_a_destruction |= destroys(call);
+        Some(errno)
+    }
+
+    pub(super) fn injected_refusal(&mut self, id: QueueId) -> Result<()> {
+        let select = |fault: &Fault| {
+            (fault.effect == Effect::RefusePosts).then(|| fault.errno.unwrap_or(libc::ENOMEM))
+        };
+        self.strike(self.occasion(id, None), select).map_or(Ok(()), Err)
+    }
+
+    pub(super) fn apply_post_faults(&mut self, id: QueueId, work: &mut Work) {
+        let occasion = self.occasion(id, Some(work));
+        if let Some(effect) =
+            self.strike(occasion, |fault| is_change(&fault.effect).then(|| fault.effect.clone()))
+        {
+            self.change(&effect);
+        }
+        let status = self.strike(occasion, |fault| match fault.effect {
+            Effect::CompleteSend(status) => Some(status),
+            _ => None,
+        });
+        work.request.outcome = status.or(work.request.outcome);
+        let delay = self.strike(occasion, |fault| match fault.effect {
+            Effect::Delay(time) => Some(time),
+            _ => None,
+        });
+        work.progress.not_before = delay.map(|delay| self.now().saturating_add(delay));
+    }
+
+    pub(super) fn injected_receive_status(&mut self, id: QueueId, work: &Work) -> Option<Status> {
+        self.strike(self.occasion(id, Some(work)), |fault| match fault.effect {
+            Effect::CompleteReceive(status) => Some(status),
+            _ => None,
+        })
+    }
+
+    pub(super) fn injected_overrun(&mut self, cq: Owner, completion: &Completion) -> bool {
+        let occasion = Occasion {
+            device: Some(cq.device()),
+            queue: Some(completion.number),
+            request: Some(completion.id),
+        };
+        self.strike(occasion, |fault| (fault.effect == Effect::Overrun).then_some(())).is_some()
+    }
+
+    /// Whether a request's next packet gets as far as the device `to`.
+    #[inline]
+    pub(super) fn link_carries(&mut self, id: QueueId, work: &Work, to: u16) -> bool {
+        let queue = &self.queues[id];
+        let from = queue.config.device;
+        if queue.dead || !self.port_is_up(from, queue.config.port) {
+            return false;
+        }
+        if !self.has_faults() {
+            return true;
+        }
+        if work.progress.sent > 0 {
+            return !self.is_partitioned(from, to);
+        }
+        let ends = [usize::from(from), usize::from(to)];
+        let cuts = |fault: &Fault| match fault.effect {
+            Effect::DropMessages => Some(()),
+            Effect::Partition(one, other) if ends == [one, other] || ends == [other, one] => {
+                Some(())
+            }
+            _ => None,
+        };
+        self.strike(self.occasion(id, Some(work)), cuts).is_none()
+    }
+
+    pub(super) fn loses_acknowledgement(&mut self, id: QueueId, work: &Work) -> bool {
+        let select = |fault: &Fault| (fault.effect == Effect::DropAcks).then_some(());
+        self.strike(self.occasion(id, Some(work)), select).is_some()
+    }
+}

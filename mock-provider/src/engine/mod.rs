@@ -1,0 +1,211 @@
+//! The devices and the network between them, in no library's terms.
+//!
+//! # Writing a face
+//!
+//! A face turns one library's C calls into calls on [`State`], and keeps that library's argument
+//! checks, return conventions and quirks.
+//!
+//! - Every C function goes through [`enter`] if it takes a handle, or [`Engine::call`] if not. They
+//!   lock the state, apply faults, count, trace, catch panics, and afterwards move what is due.
+//!   Functions without a handle find their engine through [`trampolines!`].
+//! - Every C object is an [`Object`], made by [`State::adopt`] and ended by [`State::retire`]. That
+//!   gives it a name, and the checks for dead handles, destruction order and leaks.
+//! - Memory is in `memory`, events in `events`, and the three kinds of queue in `completion`,
+//!   `receive` and `queue`. [`QueueConfig`] holds the ways in which fabrics differ.
+//! - [`State::violation`] reports what the real library would not survive, [`State::garbage`] fills
+//!   invalid fields, and [`State::face`] keeps a face's own state.
+//! - Peers may be in other processes, so a face knows them only by [`Address`].
+//!
+//! # How a request moves
+//!
+//! `transmit` cuts it into packets. `respond` judges each at the target and gives a verdict, which
+//! `outcome` turns into a retry or a completion. `schedule` decides when each of those happens.
+
+mod checker;
+mod completion;
+mod events;
+mod faults;
+mod memory;
+mod numbers;
+mod objects;
+pub(crate) mod os;
+mod outcome;
+mod packet;
+mod queue;
+mod receive;
+mod request;
+mod respond;
+mod schedule;
+mod service;
+mod slab;
+pub(crate) mod slots;
+mod span;
+mod transmit;
+mod window;
+
+use std::any::Any;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+pub(crate) use checker::trace;
+pub(crate) use completion::{Completion, CqConfig, CqId};
+pub(crate) use events::{Event, EventKind, EventsId};
+pub(crate) use memory::{Access, Backing, Domain, RegionSpec};
+pub(crate) use objects::{Handle, Object, Owner, enter, enter_infallible};
+pub(crate) use queue::{Address, OnError, QueueConfig, QueueId, QueueState, Retry, Route};
+pub(crate) use receive::{Receive, ReceiveConfig, ReceiveId};
+pub(crate) use request::{Binding, Op, Request, Sge};
+pub(crate) use slab::{Map, Set};
+pub(crate) use slots::trampolines;
+
+use crate::builder::Config;
+use crate::{Counters, Rule};
+
+/// A positive `errno`.
+pub(crate) type Errno = i32;
+pub(crate) type Result<T, E = Errno> = std::result::Result<T, E>;
+
+/// One process's part of a fabric.
+pub(crate) struct Engine {
+    pub config: Arc<Config>,
+    /// Which of the [`trampolines!`] lead here.
+    pub slot: usize,
+    state: Mutex<State>,
+}
+
+/// Everything that changes. One lock guards it, and is held while bytes are copied, so a
+/// deregistration waits for a copy in progress.
+pub(crate) struct State {
+    pub config: Arc<Config>,
+    pub engine: Weak<Engine>,
+    pub counters: Counters,
+    pub devices: Vec<faults::DeviceState>,
+    pub queues: slab::Slab<queue::Queue>,
+    pub cqs: slab::Slab<completion::Cq>,
+    pub receives: slab::Slab<receive::ReceiveQueue>,
+    events: slab::Slab<events::Events>,
+    memory: memory::Memory,
+    numbers: numbers::Numbers,
+    objects: objects::Objects,
+    checker: checker::Checker,
+    faults: faults::Faults,
+    schedule: schedule::Schedule,
+    service: service::Service,
+    spares: request::Spares,
+    landings: Vec<respond::Landing>,
+    groups: Map<u128, Vec<QueueId>>,
+    faces: Vec<Box<dyn Any>>,
+}
+
+// SAFETY: its pointers lead to objects that it owns and to registered memory. Neither belongs to a
+// thread, and the lock serialises their use.
+unsafe impl Send for State {}
+
+impl Engine {
+    pub fn new(config: Config) -> io::Result<Arc<Self>> {
+        let config = Arc::new(config);
+        slots::assign(|slot| {
+            Arc::new_cyclic(|engine| {
+                checker::set_latest(engine.clone());
+                let state = Mutex::new(State::new(config.clone(), engine.clone()));
+                Self { config, slot, state }
+            })
+        })
+    }
+
+    /// The state, for a look that is no C call and starts no work.
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Changes the state outside any C call, then moves what is due.
+    pub fn with<R>(&self, body: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.lock();
+        let result = body(&mut state);
+        state.settle();
+        result
+    }
+
+    /// Runs the C function `name`, which takes no handle. An injected fault skips `body`.
+    pub fn call<R>(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&mut State) -> Result<R>,
+    ) -> Result<R> {
+        self.dispatch(name, None, true, body)
+    }
+
+    #[inline]
+    fn dispatch<R>(
+        &self,
+        name: &'static str,
+        subject: Option<Owner>,
+        fallible: bool,
+        body: impl FnOnce(&mut State) -> Result<R>,
+    ) -> Result<R> {
+        let attempt = AssertUnwindSafe(|| {
+            let mut state = self.lock();
+            let mut injected = None;
+            if state.has_faults() {
+                if let Some(time) = state.call_delay(name, subject) {
+                    drop(state);
+                    std::thread::sleep(time);
+                    state = self.lock();
+                }
+                injected = fallible.then(|| state.call_failure(name, subject)).flatten();
+            }
+            state.begin_call(name, subject);
+            let result = injected.map_or_else(|| body(&mut state), Err);
+            if let Err(errno) = result {
+                trace!(state, "{name} failed: {}", io::Error::from_raw_os_error(errno));
+            }
+            let idle = state.end_call();
+            drop(state);
+            if idle {
+                // Whoever the caller spins for may need this core.
+                std::thread::yield_now();
+            }
+            result
+        });
+        catch_unwind(attempt).unwrap_or_else(|_| {
+            self.lock().violation(Rule::Crash, subject, "the mock itself panicked");
+            Err(libc::EIO)
+        })
+    }
+}
+
+impl State {
+    fn new(config: Arc<Config>, engine: Weak<Engine>) -> Self {
+        Self {
+            engine,
+            counters: Counters::default(),
+            devices: config.devices.iter().map(faults::DeviceState::new).collect(),
+            queues: Default::default(),
+            cqs: Default::default(),
+            receives: Default::default(),
+            events: Default::default(),
+            memory: Default::default(),
+            numbers: Default::default(),
+            objects: Default::default(),
+            checker: checker::Checker::new(&config),
+            faults: Default::default(),
+            schedule: schedule::Schedule::new(config.timing),
+            service: Default::default(),
+            spares: Default::default(),
+            landings: Vec::new(),
+            groups: Map::default(),
+            faces: Vec::new(),
+            config,
+        }
+    }
+
+    /// A face's own state, made on first use.
+    pub fn face<T: Any + Default>(&mut self) -> &mut T {
+        let index = self.faces.iter().position(|face| face.is::<T>()).unwrap_or_else(|| {
+            self.faces.push(Box::<T>::default());
+            self.faces.len() - 1
+        });
+        self.faces[index].downcast_mut().expect("its type was just checked")
+    }
+}

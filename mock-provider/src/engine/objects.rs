@@ -1,0 +1,443 @@
+//! The objects that C code holds pointers to.
+//!
+//! Each sits behind a header of ours. A destroyed one stays allocated for a long while, so that a
+//! dangling handle is reported instead of crashing.
+
+use std::any::TypeId;
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::time::{Duration, Instant};
+
+use super::{Domain, Engine, Map, Result, State, trace};
+use crate::{Rule, Violation};
+
+/// How many destroyed objects are remembered.
+const QUARANTINE: usize = 1 << 16;
+const MAGIC: u64 = u64::from_be_bytes(*b"rdmamock");
+
+/// A face's private part of a C object.
+pub(crate) trait Object: 'static {
+    /// The record that C code sees.
+    type C;
+    /// Its name in reports: `qp`.
+    const KIND: &'static str;
+    /// Whether it is a leak if never destroyed.
+    const MUST_BE_DESTROYED: bool = true;
+}
+
+#[repr(C, align(16))]
+struct Header {
+    magic: u64,
+    engine: *const Engine,
+    type_id: TypeId,
+    kind: &'static str,
+    serial: u32,
+    device: usize,
+    made_by: &'static str,
+    alive: bool,
+    counted: bool,
+    excused: bool,
+    children: u32,
+    parents: Vec<Owner>,
+    unacknowledged: u32,
+    free: unsafe fn(Owner),
+}
+
+#[repr(C)]
+struct Whole<T: Object> {
+    header: Header,
+    c: T::C,
+    private: T,
+}
+
+/// Any object. Its methods, and a [`Handle`]'s, are for use under the engine's lock.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Owner(NonNull<Header>);
+
+impl Owner {
+    fn header(&self) -> &Header {
+        // SAFETY: the engine keeps the object allocated, and its lock is held.
+        unsafe { self.0.as_ref() }
+    }
+
+    fn update<R>(mut self, change: impl FnOnce(&mut Header) -> R) -> R {
+        // SAFETY: as above, and no other reference to the header outlives a statement.
+        change(unsafe { self.0.as_mut() })
+    }
+
+    pub fn device(self) -> usize {
+        self.header().device
+    }
+
+    pub fn serial(self) -> u32 {
+        self.header().serial
+    }
+
+    pub fn is_alive(self) -> bool {
+        self.header().alive
+    }
+
+    /// How many live objects depend on it.
+    pub fn children(self) -> u32 {
+        self.header().children
+    }
+
+    /// A protection domain that is this object's alone.
+    pub fn domain(self) -> Domain {
+        Domain(self.serial())
+    }
+
+    pub fn cast<T: Object>(self) -> Option<Handle<T>> {
+        (self.header().type_id == TypeId::of::<T>()).then_some(Handle(self, PhantomData))
+    }
+
+    /// Notes that the program fetched an event, which it must acknowledge.
+    pub fn owe_acknowledgement(self) {
+        self.update(|header| header.unacknowledged += 1);
+    }
+
+    pub fn unacknowledged(self) -> u32 {
+        self.header().unacknowledged
+    }
+
+    /// The object behind a C pointer, live or not. `None` if it is null or not the mock's.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` must be null, or have come from [`Handle::c`] of an engine that still exists.
+    pub unsafe fn of<C>(pointer: *const C) -> Option<Self> {
+        let header = NonNull::new(pointer.cast_mut())?.as_ptr().cast::<Header>().wrapping_sub(1);
+        // SAFETY: the caller vouches that a header is there.
+        let ours = header.is_aligned() && unsafe { (*header).magic } == MAGIC;
+        NonNull::new(header).filter(|_| ours).map(Self)
+    }
+
+    /// Its engine. This needs no lock.
+    pub fn engine<'a>(self) -> &'a Engine {
+        // SAFETY: the field never changes, and the engine owns the object.
+        unsafe { &*(*self.0.as_ptr()).engine }
+    }
+
+    /// Before a destroy call: waits for fetched events to be acknowledged as the real library does,
+    /// but reports a hang instead of waiting for ever. The lock must not be held.
+    pub fn await_acknowledgements(self, call: &'static str) {
+        let (engine, start) = (self.engine(), Instant::now());
+        loop {
+            let mut state = engine.lock();
+            let owed = self.unacknowledged();
+            if owed == 0 {
+                return;
+            }
+            if start.elapsed() >= state.patience() {
+                state.checker.call = call;
+                let detail = format!("would block for ever: {owed} events are unacknowledged");
+                state.violation(Rule::UnacknowledgedEvent, self, detail);
+                return self.update(|header| header.unacknowledged = 0);
+            }
+            drop(state);
+            let _ = super::os::poll(&mut [], Some(Duration::from_millis(1)));
+        }
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}#{}", self.header().kind, self.serial())
+    }
+}
+
+impl fmt::Debug for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// An object of a known type. It derefs to the private part; keep such borrows short, since handles
+/// are copied freely.
+pub(crate) struct Handle<T>(Owner, PhantomData<T>);
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T> PartialEq for Handle<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl<T: Object> Handle<T> {
+    pub fn owner(self) -> Owner {
+        self.0
+    }
+
+    /// The pointer that C code holds.
+    pub fn c(self) -> *mut T::C {
+        self.0.0.as_ptr().wrapping_add(1).cast()
+    }
+
+    /// The object behind a C pointer, without the lock or any check.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` must have come from [`c`](Self::c) for this type, and the caller must be the only
+    /// one to use the private fields that it touches.
+    pub unsafe fn unchecked(pointer: *mut T::C) -> Self {
+        // SAFETY: a header precedes the record.
+        Self(Owner(unsafe { NonNull::new_unchecked(pointer.cast::<Header>().sub(1)) }), PhantomData)
+    }
+}
+
+impl<T: Object> Deref for Handle<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the type was checked, and the engine keeps the object allocated.
+        unsafe { &(*self.0.0.as_ptr().cast::<Whole<T>>()).private }
+    }
+}
+
+impl<T: Object> DerefMut for Handle<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as above, and the engine's lock is held.
+        unsafe { &mut (*self.0.0.as_ptr().cast::<Whole<T>>()).private }
+    }
+}
+
+impl<T> From<Handle<T>> for Option<Owner> {
+    fn from(handle: Handle<T>) -> Self {
+        Some(handle.0)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Objects {
+    made: u32,
+    live: BTreeMap<u32, Owner>,
+    dead: VecDeque<Owner>,
+    population: Map<(TypeId, usize), u32>,
+}
+
+impl Drop for Objects {
+    fn drop(&mut self) {
+        for &owner in self.live.values().chain(&self.dead) {
+            // SAFETY: each is listed once, and the engine is going.
+            unsafe { (owner.header().free)(owner) };
+        }
+    }
+}
+
+/// Runs the C function `name` on the object behind `pointer`, as [`Engine::call`] does. A null, dead
+/// or foreign handle is reported and gives `EINVAL`.
+///
+/// # Safety
+///
+/// As for [`Owner::of`].
+#[inline]
+pub(crate) unsafe fn enter<T: Object, R>(
+    name: &'static str,
+    pointer: *const T::C,
+    body: impl FnOnce(&mut State, Handle<T>) -> Result<R>,
+) -> Result<R> {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { dispatch(name, pointer, true, body) }
+}
+
+/// As [`enter`], for a function that cannot report failure, so that none is injected.
+pub(crate) unsafe fn enter_infallible<T: Object, R>(
+    name: &'static str,
+    pointer: *const T::C,
+    body: impl FnOnce(&mut State, Handle<T>) -> R,
+) -> Option<R> {
+    // SAFETY: the caller vouches for the pointer.
+    unsafe { dispatch(name, pointer, false, |state, handle| Ok(body(state, handle))) }.ok()
+}
+
+#[inline]
+unsafe fn dispatch<T: Object, R>(
+    name: &'static str,
+    pointer: *const T::C,
+    fallible: bool,
+    body: impl FnOnce(&mut State, Handle<T>) -> Result<R>,
+) -> Result<R> {
+    // SAFETY: the caller vouches for the pointer.
+    let Some(owner) = (unsafe { Owner::of(pointer) }) else {
+        super::checker::report_stray(name, T::KIND);
+        return Err(libc::EINVAL);
+    };
+    owner.engine().dispatch(name, Some(owner), fallible, |state| {
+        let handle = state.check_owner(owner)?;
+        body(state, handle)
+    })
+}
+
+impl State {
+    /// Makes an object on `device`. Its `parents` cannot be destroyed in order before it.
+    pub fn adopt<T: Object>(
+        &mut self,
+        device: usize,
+        parents: &[Owner],
+        c: T::C,
+        private: T,
+    ) -> Handle<T> {
+        unsafe fn free<T: Object>(owner: Owner) {
+            owner.update(|header| header.magic = 0);
+            // SAFETY: `adopt` boxed it with this type.
+            drop(unsafe { Box::from_raw(owner.0.as_ptr().cast::<Whole<T>>()) });
+        }
+        const { assert!(std::mem::offset_of!(Whole<T>, c) == size_of::<Header>()) };
+        parents.iter().for_each(|parent| parent.update(|header| header.children += 1));
+        self.objects.made += 1;
+        let header = Header {
+            magic: MAGIC,
+            engine: self.engine.as_ptr(),
+            type_id: TypeId::of::<T>(),
+            kind: T::KIND,
+            serial: self.objects.made,
+            device,
+            made_by: self.checker.call,
+            alive: true,
+            counted: T::MUST_BE_DESTROYED,
+            excused: !T::MUST_BE_DESTROYED,
+            children: 0,
+            parents: parents.to_vec(),
+            unacknowledged: 0,
+            free: free::<T>,
+        };
+        let owner = Owner(NonNull::from(Box::leak(Box::new(Whole { header, c, private }))).cast());
+        self.objects.live.insert(owner.serial(), owner);
+        *self.objects.population.entry((TypeId::of::<T>(), device)).or_default() += 1;
+        self.counters.live_objects += u64::from(T::MUST_BE_DESTROYED);
+        trace!(self, "made {owner} on device {device}");
+        Handle(owner, PhantomData)
+    }
+
+    /// Checks a handle that was passed as a further argument.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Owner::of`].
+    pub unsafe fn check<T: Object>(&mut self, pointer: *const T::C) -> Result<Handle<T>> {
+        // SAFETY: the caller vouches for the pointer.
+        match unsafe { Owner::of(pointer) } {
+            Some(owner) if std::ptr::eq(owner.engine(), self.engine.as_ptr()) => {
+                self.check_owner(owner)
+            }
+            _ => Err(self.crash(format_args!("a {} is null, or not of this fabric", T::KIND))),
+        }
+    }
+
+    /// As [`check`](Self::check), where null means none.
+    pub unsafe fn check_optional<T: Object>(
+        &mut self,
+        pointer: *const T::C,
+    ) -> Result<Option<Handle<T>>> {
+        // SAFETY: the caller vouches for the pointer.
+        (!pointer.is_null()).then(|| unsafe { self.check(pointer) }).transpose()
+    }
+
+    #[inline]
+    fn check_owner<T: Object>(&mut self, owner: Owner) -> Result<Handle<T>> {
+        match owner.cast() {
+            Some(handle) if owner.is_alive() => return Ok(handle),
+            Some(_) => self.violation(Rule::DeadHandle, owner, "it was destroyed"),
+            None => self.violation(Rule::Crash, owner, format_args!("it is not a {}", T::KIND)),
+        }
+        Err(libc::EINVAL)
+    }
+
+    /// Makes `child` depend on one more object.
+    pub fn add_parent(&mut self, child: Owner, parent: Owner) {
+        parent.update(|header| header.children += 1);
+        child.update(|header| header.parents.push(parent));
+    }
+
+    pub fn remove_parent(&mut self, child: Owner, parent: Owner) {
+        if let Some(index) = child.header().parents.iter().position(|&it| it == parent) {
+            child.update(|header| header.parents.swap_remove(index));
+            parent.update(|header| header.children -= 1);
+        }
+    }
+
+    /// Reports a wrong order and gives `EBUSY` if anything depends on the object.
+    pub fn ensure_unused(&mut self, owner: Owner) -> Result<()> {
+        if owner.children() == 0 {
+            return Ok(());
+        }
+        // A program cannot be blamed for trying after the destruction of a child was failed.
+        if !self.failed_a_destruction() {
+            let live = self.objects.live.values();
+            let users = live.filter(|it| it.header().parents.contains(&owner)).take(4);
+            let users: Vec<_> = users.map(Owner::to_string).collect();
+            self.violation(
+                Rule::DestroyOrder,
+                owner,
+                format!("still used by {}", users.join(", ")),
+            );
+        }
+        Err(libc::EBUSY)
+    }
+
+    /// Ends an object, whatever depends on it. Its private part is dropped much later.
+    pub fn retire(&mut self, owner: Owner) {
+        if self.objects.live.remove(&owner.serial()).is_none() {
+            return;
+        }
+        owner.update(|header| header.alive = false);
+        self.counters.live_objects -= u64::from(owner.header().counted);
+        for parent in owner.update(|header| std::mem::take(&mut header.parents)) {
+            parent.update(|header| header.children -= 1);
+        }
+        *self.objects.population.entry((owner.header().type_id, owner.device())).or_default() -= 1;
+        self.objects.dead.push_back(owner);
+        if self.objects.dead.len() > QUARANTINE {
+            let oldest = self.objects.dead.pop_front().expect("it is not empty");
+            if oldest.children() > 0 {
+                self.objects.dead.push_back(oldest);
+            } else {
+                // SAFETY: it is in no list now, and no live object names it.
+                unsafe { (oldest.header().free)(oldest) };
+            }
+        }
+    }
+
+    /// Counts `count` acknowledgements of the object's events.
+    pub fn acknowledge(&mut self, owner: Owner, count: u32) {
+        let owed = owner.unacknowledged();
+        if count > owed {
+            let detail = format!("{count} events were acknowledged but only {owed} fetched");
+            self.violation(Rule::UnacknowledgedEvent, owner, detail);
+        }
+        owner.update(|header| header.unacknowledged = owed.saturating_sub(count));
+    }
+
+    /// How many live objects of a type a device has.
+    pub fn population<T: Object>(&self, device: usize) -> u32 {
+        self.objects.population.get(&(TypeId::of::<T>(), device)).copied().unwrap_or(0)
+    }
+
+    /// The live objects of a type, oldest first.
+    pub fn all<T: Object>(&self) -> Vec<Handle<T>> {
+        self.objects.live.values().filter_map(|owner| owner.cast()).collect()
+    }
+
+    pub fn take_leaks(&mut self) -> Vec<Violation> {
+        let live = self.objects.live.values();
+        let leaked =
+            live.filter(|it| !it.update(|header| std::mem::replace(&mut header.excused, true)));
+        let leaks = leaked.map(|owner| Violation {
+            rule: Rule::Leak,
+            object: owner.to_string(),
+            call: owner.header().made_by,
+            detail: "never destroyed".into(),
+        });
+        leaks.filter(|_| !self.config.allowed.contains(&Rule::Leak)).collect()
+    }
+}

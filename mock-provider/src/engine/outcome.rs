@@ -1,0 +1,254 @@
+//! The requester's side: turning verdicts into retries and completions.
+
+use std::time::Duration;
+
+use super::completion::Release;
+use super::packet::Verdict;
+use super::receive::Waiter;
+use super::request::{Stall, Work};
+use super::schedule::Timer;
+use super::span::Span;
+use super::{Completion, OnError, QueueId, QueueState, State, trace};
+use crate::Status;
+
+impl State {
+    /// Acts on the verdict for a request that is in none of its queue's lists.
+    #[inline]
+    pub(super) fn judge(&mut self, id: QueueId, mut work: Box<Work>, verdict: Verdict) {
+        let config = &self.queues[id].config;
+        let retry = config.retry;
+        match verdict {
+            _ if !config.reliable => {
+                self.counters.dropped += u64::from(!matches!(verdict, Verdict::Accepted));
+                self.conclude(id, work, Status::Success);
+            }
+            Verdict::Accepted | Verdict::Data(_) | Verdict::Value(_) => {
+                self.answered(id, work, Status::Success)
+            }
+            Verdict::Failed(status) => self.answered(id, work, status),
+            Verdict::Absent if config.learns_of_absence => {
+                self.conclude(id, work, Status::PeerGone)
+            }
+            Verdict::Absent | Verdict::Silence => self.unanswered(id, work),
+            Verdict::NotPolled => self.stall(id, work, Stall::NotReady, None),
+            Verdict::NotReady(delay) => {
+                self.counters.receiver_not_ready += 1;
+                work.progress.timeouts = 0;
+                let Some(count) = retry.not_ready_count else {
+                    return self.stall(id, work, Stall::NotReady, None);
+                };
+                let now = self.now();
+                let until =
+                    *work.progress.not_ready_until.get_or_insert(now + delay * count.into());
+                if now >= until {
+                    self.conclude(id, work, Status::ReceiverNotReady);
+                } else {
+                    self.stall(id, work, Stall::NotReady, Some(until));
+                }
+            }
+        }
+    }
+
+    /// The responder has finished with a request; its acknowledgement may yet be lost.
+    #[inline]
+    pub(super) fn answered(&mut self, id: QueueId, mut work: Box<Work>, status: Status) {
+        if self.has_faults() && self.loses_acknowledgement(id, &work) {
+            work.progress.executed = Some(status);
+            self.unanswered(id, work);
+        } else {
+            self.conclude(id, work, status);
+        }
+    }
+
+    fn unanswered(&mut self, id: QueueId, work: Box<Work>) {
+        self.counters.timeouts += 1;
+        let until = self.queues[id].config.retry.timeout.map(|timeout| self.now() + timeout);
+        self.stall(id, work, Stall::Unanswered, until);
+    }
+
+    /// Sets a request aside until it is woken or the time comes.
+    pub(super) fn stall(
+        &mut self,
+        id: QueueId,
+        mut work: Box<Work>,
+        why: Stall,
+        until: Option<Duration>,
+    ) {
+        let attempt = self.schedule.next_attempt();
+        (work.progress.stall, work.progress.sent, work.progress.attempt) = (why, 0, attempt);
+        trace!(self, "queue {}: {:#x} waits: {why:?}", self.queues[id].number(), work.id);
+        let queue = &mut self.queues[id];
+        queue.attempt = self.schedule.next_attempt();
+        queue.stalled.push_back(work);
+        if let Some(time) = until {
+            self.set_timer(time, Timer::Retry(id, attempt));
+        }
+    }
+
+    /// Takes the first stalled request that passes `test`.
+    fn unstall(&mut self, id: QueueId, test: impl Fn(&Work) -> bool) -> Option<Box<Work>> {
+        let queue = self.queues.get_mut(id).filter(|queue| queue.state() != QueueState::Error)?;
+        let work = queue.stalled.remove(queue.stalled.iter().position(|work| test(work))?);
+        self.kick(id);
+        work
+    }
+
+    fn send_again(&mut self, id: QueueId, work: Box<Work>) {
+        // A request that is half sent must finish first.
+        let waiting = &mut self.queues[id].waiting;
+        waiting
+            .insert(usize::from(waiting.front().is_some_and(|next| next.progress.sent > 0)), work);
+    }
+
+    pub(super) fn on_retry_timer(&mut self, id: QueueId, attempt: u32) {
+        let Some(mut work) = self.unstall(id, |work| work.progress.attempt == attempt) else {
+            return;
+        };
+        if work.progress.stall == Stall::Unanswered {
+            if self.queues[id]
+                .config
+                .retry
+                .count
+                .is_some_and(|count| work.progress.timeouts >= count)
+            {
+                return self.conclude(id, work, Status::RetryExceeded);
+            }
+            work.progress.timeouts = work.progress.timeouts.saturating_add(1);
+        }
+        self.send_again(id, work);
+    }
+
+    /// Lets a request that was told to wait try again.
+    pub(super) fn wake(&mut self, waiter: Waiter) {
+        let Some(id) = self.find_queue(waiter.from) else { return };
+        let waits = |work: &Work| {
+            work.progress.sequence == waiter.sequence && work.progress.stall == Stall::NotReady
+        };
+        if let Some(work) = self.unstall(id, waits) {
+            self.send_again(id, work);
+        }
+    }
+
+    /// Wakes every request that waits for a receiver, since the way to it may have broken.
+    pub(super) fn wake_all(&mut self) {
+        for id in self.queues.select(|queue| !queue.stalled.is_empty()) {
+            while let Some(work) = self.unstall(id, |work| work.progress.stall == Stall::NotReady) {
+                self.send_again(id, work);
+            }
+        }
+    }
+
+    /// Fixes how a request ends. Its completion follows in its turn.
+    #[inline]
+    pub(super) fn conclude(&mut self, id: QueueId, mut work: Box<Work>, status: Status) {
+        let queue = &mut self.queues[id];
+        work.progress.status = Some(status);
+        if status != Status::Success {
+            queue.halted |= queue.config.on_error != OnError::Continue;
+            queue.attempt = self.schedule.next_attempt();
+        }
+        queue.flying.push_back(work);
+    }
+
+    /// Completes one concluded request, and tells whether there was one.
+    #[inline]
+    pub(super) fn retire_one(&mut self, id: QueueId) -> bool {
+        let hostile = self.is_hostile();
+        let queue = &mut self.queues[id];
+        let concluded = |work: &Work| work.progress.status.is_some();
+        let work = if queue.config.ordered {
+            queue
+                .flying
+                .front()
+                .is_some_and(|work| concluded(work))
+                .then(|| queue.flying.pop_front())
+                .flatten()
+        } else {
+            let start = if hostile { self.schedule.below(queue.flying.len().max(1)) } else { 0 };
+            let index = (start..queue.flying.len())
+                .chain(0..start)
+                .find(|&index| concluded(&queue.flying[index]));
+            index.and_then(|index| queue.flying.remove(index))
+        };
+        let Some(work) = work else { return false };
+        if self.finish_send(id, work) != Status::Success
+            && let OnError::Enter(state) = self.queues[id].config.on_error
+            && self.queues[id].state() != QueueState::Error
+        {
+            self.set_state(id, state);
+        }
+        true
+    }
+
+    /// Completes one request or receive of a failed queue, and tells whether there was one.
+    pub(super) fn flush_one(&mut self, id: QueueId) -> bool {
+        let receives_first = self.hostile_chance(2);
+        let queue = &self.queues[id];
+        let receives = queue.config.flushes_receives && queue.state() == QueueState::Error;
+        let sends = queue.config.flushes_sends;
+        if receives && receives_first && self.flush_receive(id, |_| true) {
+            return true;
+        }
+        if sends && let Some(work) = self.queues[id].pop_oldest() {
+            self.finish_send(id, work);
+            return true;
+        }
+        receives && self.flush_receive(id, |_| true)
+    }
+
+    /// Queues a request's completion, if it gets one. One that has not concluded is flushed.
+    #[inline]
+    fn finish_send(&mut self, id: QueueId, mut work: Box<Work>) -> Status {
+        let mut status = work.progress.status.unwrap_or(Status::Flushed);
+        if status == Status::Success && work.progress.bounced {
+            let bytes = std::mem::take(&mut work.inline);
+            if !self.place_fetched(id, &mut work, 0, Span::of(&bytes)) {
+                status = Status::LocalProtection;
+            }
+            work.inline = bytes;
+        }
+        self.memory.count_users(&work.sges, -1);
+        let queue = &mut self.queues[id];
+        let slots = u32::from(!work.request.weightless);
+        if queue.config.slots_free_on_poll {
+            queue.unreported += slots
+        } else {
+            queue.used -= slots
+        }
+        if status == Status::Success && !work.request.signaled {
+            if !queue.config.ordered {
+                // No later completion would say anything about it.
+                queue.used -= std::mem::take(&mut queue.unreported);
+            }
+            let owner = queue.config.owner;
+            self.verify(&mut work, owner);
+            self.spares.give(work);
+            return status;
+        }
+        let completion = Completion {
+            id: work.id,
+            user: work.request.user,
+            status,
+            op: work.request.op,
+            queue: id,
+            number: queue.number(),
+            length: work.length,
+            has_request: true,
+            immediate: work.request.immediate,
+            ..Completion::default()
+        };
+        let mut release = Release {
+            send_slots: std::mem::take(&mut queue.unreported),
+            life: queue.life,
+            ..Release::default()
+        };
+        let cq = queue.config.send_cq;
+        if status == Status::Success && work.watched_since.is_some() {
+            release.watched = Some(work);
+        } else {
+            self.spares.give(work);
+        }
+        self.complete(cq, completion, release);
+        status
+    }
+}

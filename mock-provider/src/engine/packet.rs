@@ -1,0 +1,76 @@
+//! What passes between a requester and a responder.
+
+use std::time::Duration;
+
+use super::span::Span;
+use super::{Address, Op};
+use crate::Status;
+
+/// One piece of a request. Only sends and writes have more than one.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Packet {
+    pub op: Op,
+    pub flags: u8,
+    pub protocol: u8,
+    /// The sender's MTU as a power of two.
+    pub mtu_shift: u8,
+    pub from: Address,
+    pub to: Address,
+    pub attempt: u32,
+    pub sequence: u32,
+    pub secret: u32,
+    pub key: u32,
+    pub token: u32,
+    /// The length of the whole request.
+    pub total: u32,
+    pub offset: u32,
+    pub length: u32,
+    /// The remote address, or a send's tag.
+    pub address: u64,
+    pub immediate: u64,
+}
+
+impl Packet {
+    pub const IMMEDIATE: u8 = 1;
+    pub const TAGGED: u8 = 2;
+    pub const SOLICITED: u8 = 4;
+    pub const INVALIDATE: u8 = 8;
+    pub const EARLY: u8 = 16;
+    pub const RELIABLE: u8 = 32;
+    /// It came from another process.
+    pub const FOREIGN: u8 = 64;
+
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.op.fetches() || self.offset.saturating_add(self.length) >= self.total
+    }
+}
+
+/// A packet's bytes: its `length` of them, from `offset` in `spans`.
+#[derive(Clone, Copy)]
+pub(super) struct Payload<'a> {
+    pub spans: &'a [Span],
+    pub offset: usize,
+}
+
+/// The responder's answer to a packet.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Verdict {
+    /// The packet was taken.
+    Accepted,
+    /// The bytes that a read asked for.
+    Data(Span),
+    /// What an atomic found.
+    Value([u8; 16]),
+    /// No receive is posted; the responder says when one is. The time is its retry interval.
+    NotReady(Duration),
+    /// As `NotReady`, but without limit: the responder's program has to poll.
+    NotPolled,
+    Failed(Status),
+    /// The device is there, but the queue is not.
+    Absent,
+    Silence,
+}

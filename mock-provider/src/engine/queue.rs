@@ -1,0 +1,465 @@
+//! A queue pair, jetty or endpoint: its settings, states and life.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::receive::Waiter;
+use super::request::{Progress, Work};
+use super::respond::Arrival;
+use super::schedule::Task;
+use super::slab::Id;
+use super::{
+    Access, CqId, Domain, EventKind, EventsId, Owner, ReceiveId, Request, Result, Set, Sge, State,
+    trace,
+};
+use crate::Status;
+
+pub(crate) type QueueId = Id<Queue>;
+
+/// A queue anywhere in the fabric.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    /// The device's index. One that does not exist never answers.
+    pub device: u16,
+    /// 24 bits.
+    pub number: u32,
+}
+
+impl Address {
+    pub const NO_DEVICE: u16 = u16::MAX;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub to: Address,
+    /// Must equal the target's `secret`, if it has one.
+    pub secret: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum QueueState {
+    /// Answers nothing and sends nothing. Entering it discards all work silently.
+    Reset,
+    /// As `Reset`, but keeps what is posted.
+    Idle,
+    /// Answers, and holds what is posted.
+    Receiving,
+    Ready,
+    /// Answers, finishes what it has started, and holds the rest.
+    Paused,
+    /// Answers, and flushes its send queue.
+    SendError,
+    /// Answers nothing, and flushes.
+    Error,
+}
+
+/// What a failed request does to its own queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum OnError {
+    Continue,
+    Enter(QueueState),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Retry {
+    /// How long one try waits for an answer. `None` is for ever.
+    pub timeout: Option<Duration>,
+    /// Further tries after the first. `None` is without end.
+    pub count: Option<u8>,
+    /// Further tries when the receiver is not ready. `None` is without end.
+    pub not_ready_count: Option<u8>,
+    /// How long this queue tells senders to wait when it is not ready.
+    pub not_ready_delay: Duration,
+}
+
+/// How a queue behaves. A face may change it at any time through `state.queues[id].config`, except
+/// that `ordered` and `device` are fixed. [`new`](Self::new) gives a reliable verbs connection.
+pub(crate) struct QueueConfig {
+    pub owner: Owner,
+    pub domain: Domain,
+    pub device: u16,
+    /// From 1.
+    pub port: u8,
+    /// Queues talk only to their own protocol. Verbs has 0 to 15, URMA 16 to 31, libfabric 32 to 47.
+    pub protocol: u8,
+    /// The default id means that there is none.
+    pub send_cq: CqId,
+    pub receive_cq: CqId,
+    pub receives: ReceiveId,
+    pub events: Option<EventsId>,
+    pub depth: u32,
+    /// A slot stays taken until a completion at or after it is polled.
+    pub slots_free_on_poll: bool,
+
+    // As a requester.
+    /// Where requests without a route go.
+    pub peer: Option<Route>,
+    /// Otherwise every request that leaves succeeds, and the responder drops what it cannot take.
+    pub reliable: bool,
+    /// Requests are carried out and complete in order. Otherwise a stalled one is overtaken, and a
+    /// hostile fabric shuffles them.
+    pub ordered: bool,
+    pub retry: Retry,
+    /// A missing peer gives [`Status::PeerGone`] at once, instead of a timeout.
+    pub learns_of_absence: bool,
+    /// Whether reads and atomics may start. Otherwise they stall.
+    pub may_fetch: bool,
+    pub on_error: OnError,
+    /// Whether `Error` flushes the send queue. Otherwise the face calls [`State::take_unfinished`].
+    pub flushes_sends: bool,
+    /// Requests that were held start only at the next post, not when it becomes `Ready`.
+    pub waits_for_doorbell: bool,
+    /// A power of two. A connected responder refuses packets above its own.
+    pub mtu: u32,
+
+    // As a responder.
+    /// Answers only `peer`.
+    pub connected: bool,
+    pub secret: Option<u32>,
+    /// The sender's status on a wrong secret. `None` is silence.
+    pub wrong_secret: Option<Status>,
+    /// The one-sided operations that it serves.
+    pub serves: Access,
+    /// If some, only these may read and write.
+    pub known_senders: Option<Set<Address>>,
+    pub remote_keys_are_aliases: bool,
+    /// A request that it must refuse puts it in `Error`, if that request is reliable or used a receive.
+    pub fails_on_bad_request: bool,
+    /// Whether such a failure, and the first packet in `Receiving`, raise an event.
+    pub announces: bool,
+    /// Whether `Error` flushes `receives`. Otherwise it raises [`EventKind::LastReceive`].
+    pub flushes_receives: bool,
+    /// Whether a write with immediate data consumes a receive.
+    pub immediate_takes_receive: bool,
+    /// A receive that is too short takes what fits, and the sender succeeds.
+    pub truncates: bool,
+    /// An unreliable message that is too long for the next receive leaves it posted.
+    pub drops_oversize: bool,
+    /// A write checks its key only at the start, so it goes on after deregistration.
+    pub writes_outlive_regions: bool,
+    /// Reads and writes from this process wait for [`State::serve`].
+    pub needs_polling: bool,
+    /// If any, it is a group that passes each message to one of these, chosen by the tag.
+    pub members: Vec<QueueId>,
+}
+
+impl QueueConfig {
+    pub fn new(owner: Owner, domain: Domain, protocol: u8, depth: u32) -> Self {
+        Self {
+            owner,
+            domain,
+            device: owner.device() as u16,
+            port: 1,
+            protocol,
+            send_cq: CqId::default(),
+            receive_cq: CqId::default(),
+            receives: ReceiveId::default(),
+            events: None,
+            depth,
+            slots_free_on_poll: true,
+            peer: None,
+            reliable: true,
+            ordered: true,
+            retry: Retry {
+                timeout: Some(Duration::from_millis(64)),
+                count: Some(7),
+                not_ready_count: None,
+                not_ready_delay: Duration::from_micros(640),
+            },
+            learns_of_absence: false,
+            may_fetch: true,
+            on_error: OnError::Enter(QueueState::Error),
+            flushes_sends: true,
+            waits_for_doorbell: false,
+            mtu: 4096,
+            connected: true,
+            secret: None,
+            wrong_secret: None,
+            serves: Access::REMOTE,
+            known_senders: None,
+            remote_keys_are_aliases: false,
+            fails_on_bad_request: true,
+            announces: true,
+            flushes_receives: true,
+            immediate_takes_receive: true,
+            truncates: false,
+            drops_oversize: false,
+            writes_outlive_regions: false,
+            needs_polling: false,
+            members: Vec::new(),
+        }
+    }
+}
+
+pub(crate) struct Queue {
+    pub config: QueueConfig,
+    number: u32,
+    state: QueueState,
+    /// Counts resets, which void the slots that old completions would free.
+    pub(super) life: u32,
+    /// Its host died.
+    pub(super) dead: bool,
+    pub(super) scheduled: bool,
+    /// Requests in posting order: sent, then waiting for a retry, then not yet sent.
+    pub(super) flying: VecDeque<Box<Work>>,
+    pub(super) stalled: VecDeque<Box<Work>>,
+    pub(super) waiting: VecDeque<Box<Work>>,
+    /// A request has failed, so nothing more starts before it completes.
+    pub(super) halted: bool,
+    pub(super) used: u32,
+    /// Slots of unsignalled requests, which the next completion frees.
+    pub(super) unreported: u32,
+    pub(super) sequence: u32,
+    pub(super) attempt: u32,
+    /// An event to raise once it has nothing left to do.
+    pub(super) owed_event: Option<EventKind>,
+    pub(super) arrivals: Vec<Arrival>,
+    pub(super) established: bool,
+    /// Requests that `serve` has let in, by sender and sequence.
+    pub(super) served: Set<(u32, u32)>,
+    pub(super) unserved: Vec<Waiter>,
+}
+
+impl Queue {
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    pub fn address(&self) -> Address {
+        Address { device: self.config.device, number: self.number }
+    }
+
+    pub fn state(&self) -> QueueState {
+        self.state
+    }
+
+    /// How many requests have not completed.
+    pub fn unfinished(&self) -> usize {
+        self.flying.len() + self.stalled.len() + self.waiting.len()
+    }
+
+    /// How many of those have started.
+    pub fn started(&self) -> usize {
+        self.flying.len() + self.stalled.len()
+    }
+
+    /// Whether a peer waits for [`State::serve`].
+    pub fn needs_serving(&self) -> bool {
+        !self.unserved.is_empty()
+    }
+
+    pub(super) fn pop_oldest(&mut self) -> Option<Box<Work>> {
+        self.flying
+            .pop_front()
+            .or_else(|| self.stalled.pop_front())
+            .or_else(|| self.waiting.pop_front())
+    }
+}
+
+impl State {
+    /// Makes a queue in `Reset`.
+    pub fn create_queue(&mut self, config: QueueConfig) -> Result<QueueId> {
+        let (number, owner) = (self.take_number()?, config.owner);
+        let queue = Queue {
+            dead: self.devices[usize::from(config.device)].offline,
+            config,
+            number,
+            state: QueueState::Reset,
+            life: 0,
+            scheduled: false,
+            flying: VecDeque::new(),
+            stalled: VecDeque::new(),
+            waiting: VecDeque::new(),
+            halted: false,
+            used: 0,
+            unreported: 0,
+            sequence: 0,
+            attempt: self.schedule.next_attempt(),
+            owed_event: None,
+            arrivals: Vec::new(),
+            established: false,
+            served: Set::default(),
+            unserved: Vec::new(),
+        };
+        let id = self.queues.insert(queue);
+        self.numbers.taken.insert(number, id);
+        trace!(self, "{owner} is queue {number}");
+        Ok(id)
+    }
+
+    /// Its work vanishes, and its queued completions stay. Its receive queue is the face's to end.
+    pub fn destroy_queue(&mut self, id: QueueId) {
+        self.set_state(id, QueueState::Reset);
+        self.groups.retain(|_, members| {
+            members.retain(|&member| member != id);
+            !members.is_empty()
+        });
+        let Some(queue) = self.queues.remove(id) else { return };
+        self.free_number(queue.number);
+        self.withdraw_events(queue.config.events, queue.config.owner);
+    }
+
+    /// Changes the state. The face decides which changes are legal. Entering `Error` again flushes
+    /// what was posted since.
+    pub fn set_state(&mut self, id: QueueId, state: QueueState) {
+        let queue = &mut self.queues[id];
+        let (old, number) = (std::mem::replace(&mut queue.state, state), queue.number);
+        queue.halted = false;
+        queue.owed_event = (state == QueueState::Error && !queue.config.flushes_receives)
+            .then_some(EventKind::LastReceive);
+        if old != state {
+            trace!(self, "queue {number}: {old:?} -> {state:?}");
+        }
+        if matches!(state, QueueState::Reset | QueueState::Error) {
+            self.stop_responding(id, state == QueueState::Error);
+        }
+        if state == QueueState::Reset {
+            self.take_unfinished(id, usize::MAX, |_| {});
+            let attempt = self.schedule.next_attempt();
+            let queue = &mut self.queues[id];
+            queue.life += 1;
+            (queue.used, queue.unreported, queue.attempt, queue.established) =
+                (0, 0, attempt, false);
+            if queue.config.flushes_receives {
+                let receives = queue.config.receives;
+                self.discard_receives(receives);
+            }
+        } else if queue_has_work(&self.queues[id]) {
+            self.kick(id);
+        }
+    }
+
+    /// Asks a paused queue for [`EventKind::Drained`].
+    pub fn announce_drained(&mut self, id: QueueId) {
+        self.queues[id].owed_event = Some(EventKind::Drained);
+        self.kick(id);
+    }
+
+    pub(super) fn fail_queue(&mut self, id: QueueId, event: Option<EventKind>) {
+        let config = &self.queues[id].config;
+        if let Some(kind) = event {
+            self.raise(config.events, kind, Some(config.owner));
+        }
+        self.set_state(id, QueueState::Error);
+    }
+
+    /// Removes up to `most` of the oldest unfinished requests without completions, and shows each.
+    pub fn take_unfinished(&mut self, id: QueueId, most: usize, mut each: impl FnMut(&Request)) {
+        for _ in 0..most {
+            let queue = &mut self.queues[id];
+            let Some(work) = queue.pop_oldest() else { return };
+            queue.used -= u32::from(!work.request.weightless);
+            each(&work.request);
+            self.discard(work);
+        }
+    }
+
+    /// Removes the unfinished requests that pass `test`, without completions, and counts them.
+    pub fn drop_requests(&mut self, id: QueueId, test: impl Fn(&Request) -> bool) -> usize {
+        let queue = &mut self.queues[id];
+        let mut dropped = Vec::new();
+        for list in [&mut queue.flying, &mut queue.stalled, &mut queue.waiting] {
+            let (gone, kept): (VecDeque<_>, _) =
+                list.drain(..).partition(|work| test(&work.request));
+            *list = kept;
+            dropped.extend(gone);
+        }
+        queue.used -= dropped.iter().filter(|work| !work.request.weightless).count() as u32;
+        let count = dropped.len();
+        dropped.into_iter().for_each(|work| self.discard(work));
+        self.kick(id);
+        count
+    }
+
+    /// Whether `count` more requests fit. It gives `ENOMEM` if not, or the error of an injected
+    /// refusal, which is also `ENOMEM` unless the test chose one.
+    #[inline]
+    pub fn admit(&mut self, id: QueueId, count: u32) -> Result<()> {
+        let queue = &self.queues[id];
+        if queue.used.saturating_add(count) > queue.config.depth {
+            return Err(libc::ENOMEM);
+        }
+        if self.has_faults() {
+            (0..count).try_for_each(|_| self.injected_refusal(id))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Posts a request that [`admit`](Self::admit) let in. `inline` is copied now, and travels before
+    /// the buffers. Keys are checked when it is carried out.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        id: QueueId,
+        request: &Request,
+        inline: &[u8],
+        sges: impl IntoIterator<Item = Sge>,
+    ) {
+        self.enqueue(id, request, inline, sges);
+        self.kick(id);
+    }
+
+    /// As [`post_send`](Self::post_send), without ringing the doorbell.
+    #[inline]
+    pub fn enqueue(
+        &mut self,
+        id: QueueId,
+        request: &Request,
+        inline: &[u8],
+        sges: impl IntoIterator<Item = Sge>,
+    ) {
+        let (mut work, mut length) =
+            self.spares.take(request.id, self.queues[id].config.domain, sges);
+        work.inline.extend_from_slice(inline);
+        if !request.op.fetches() {
+            length += inline.len() as u64;
+        }
+        (work.is_receive, work.request, work.length) = (false, *request, length as u32);
+        if length > u32::MAX.into() {
+            work.request.outcome = Some(Status::LocalLength);
+        }
+        let queue = &mut self.queues[id];
+        work.request.route = request.route.or(queue.config.peer);
+        queue.sequence = queue.sequence.wrapping_add(1);
+        queue.used += u32::from(!request.weightless);
+        work.progress = Progress { sequence: queue.sequence, ..Progress::default() };
+        let number = queue.number;
+        trace!(self, "queue {number}: posted {:?} {:#x} of {length} bytes", request.op, request.id);
+        if self.has_faults() {
+            self.apply_post_faults(id, &mut work);
+        }
+        self.counters.sends_posted += 1;
+        self.memory.count_users(&work.sges, 1);
+        self.watch(&mut work);
+        self.queues[id].waiting.push_back(work);
+    }
+
+    /// Rings the doorbell: the queue will look for work, or in `Error` for something to flush.
+    #[inline]
+    pub fn kick(&mut self, id: QueueId) {
+        if !std::mem::replace(&mut self.queues[id].scheduled, true) {
+            self.schedule.push(Task::Queue(id));
+        }
+    }
+
+    pub fn join_group(&mut self, id: QueueId, group: u128) {
+        let members = self.groups.entry(group).or_default();
+        if !members.contains(&id) {
+            members.push(id);
+        }
+    }
+
+    /// Tells whether it was a member.
+    pub fn leave_group(&mut self, id: QueueId, group: u128) -> bool {
+        let Some(members) = self.groups.get_mut(&group) else { return false };
+        members.iter().position(|&member| member == id).map(|index| members.remove(index)).is_some()
+    }
+}
+
+/// Whether a change of state gives it anything to do.
+fn queue_has_work(queue: &Queue) -> bool {
+    queue.state == QueueState::Error
+        || queue.started() > 0
+        || (queue.unfinished() > 0 && !queue.config.waits_for_doorbell)
+}

@@ -1,0 +1,171 @@
+//! What a face posts to a send queue, and how the engine keeps any request.
+
+use std::time::Duration;
+
+use super::span::Span;
+use super::{Access, Address, Domain, Route};
+use crate::Status;
+
+/// A local buffer. Empty ones are skipped.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sge {
+    pub address: u64,
+    pub length: u32,
+    pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Op {
+    #[default]
+    Send,
+    Write,
+    Read,
+    /// The buffers take the old value: 4, 8 or 16 bytes. `inline` holds what to compare, then what
+    /// to swap in.
+    CompareSwap,
+    /// The buffers take the old value: 4 or 8 bytes. `inline` holds what to add.
+    FetchAdd,
+    Bind,
+    /// Invalidates the local window `key`.
+    Invalidate,
+    /// Completes in its turn and does nothing.
+    Nop,
+    /// In a completion: a message arrived.
+    Receive,
+    /// In a completion: a write with immediate data arrived.
+    ReceiveWrite,
+}
+
+impl Op {
+    /// Whether the peer's answer fills the local buffers.
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Read | Self::CompareSwap | Self::FetchAdd)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Binding {
+    /// The window's new key.
+    pub key: u32,
+    pub region: u32,
+    pub address: u64,
+    pub length: u64,
+    pub access: Access,
+    pub zero_based: bool,
+}
+
+/// A request for a send queue, apart from its buffers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Request {
+    pub id: u64,
+    /// The face's own; it comes back in the completion.
+    pub user: u64,
+    pub op: Op,
+    /// Where it goes, unless the queue is connected.
+    pub route: Option<Route>,
+    /// Delivers a send to every queue that joined this group, at the route's `secret`.
+    pub group: Option<u128>,
+    pub remote_address: u64,
+    /// The remote key; for a send with `invalidate`, the key to invalidate.
+    pub key: u32,
+    /// Checked against the remote region's token, and shown in the receiver's completion.
+    pub token: u32,
+    pub immediate: Option<u64>,
+    /// For a send: shown in the receiver's completion, and matched if `tagged`.
+    pub tag: u64,
+    pub tagged: bool,
+    pub invalidate: bool,
+    pub binding: Binding,
+    pub signaled: bool,
+    pub solicited: bool,
+    /// Waits until everything before it has completed.
+    pub fence: bool,
+    /// A write that may complete before its bytes are in the target's memory.
+    pub completes_early: bool,
+    /// Takes no slot: it is one part of the request that follows.
+    pub weightless: bool,
+    /// Ends with this status in its turn, instead of being carried out.
+    pub outcome: Option<Status>,
+}
+
+/// Why a request is waiting to be sent again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Stall {
+    #[default]
+    Unanswered,
+    NotReady,
+    Delayed,
+}
+
+/// How far a send queue's request has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Progress {
+    pub sequence: u32,
+    /// Tells the verdicts and timers of this try from those of earlier ones.
+    pub attempt: u32,
+    /// Bytes sent in this try.
+    pub sent: u32,
+    pub status: Option<Status>,
+    /// It took effect, but the acknowledgement was lost.
+    pub executed: Option<Status>,
+    /// Fetched bytes wait in `inline` until it completes.
+    pub bounced: bool,
+    pub stall: Stall,
+    pub timeouts: u8,
+    pub not_ready_until: Option<Duration>,
+    pub not_before: Option<Duration>,
+}
+
+/// A posted request of either direction. Boxes are recycled, so that a warm engine allocates nothing.
+#[derive(Default)]
+pub(super) struct Work {
+    pub id: u64,
+    pub is_receive: bool,
+    pub domain: Domain,
+    pub sges: Vec<Sge>,
+    /// Valid only just after `Memory::resolve`.
+    pub spans: Vec<Span>,
+    /// Bytes that go before the buffers, or an atomic's operands.
+    pub inline: Vec<u8>,
+    pub length: u32,
+    pub snapshot: Vec<u8>,
+    pub watched_since: Option<usize>,
+    /// A receive uses `user`, `tag` and `tagged`.
+    pub request: Request,
+    pub progress: Progress,
+    pub ignore: u64,
+    pub source: Option<Address>,
+}
+
+#[derive(Default)]
+#[allow(clippy::vec_box)]
+pub(super) struct Spares(Vec<Box<Work>>);
+
+impl Spares {
+    #[inline]
+    pub fn take(
+        &mut self,
+        id: u64,
+        domain: Domain,
+        sges: impl IntoIterator<Item = Sge>,
+    ) -> (Box<Work>, u64) {
+        let mut work = self.0.pop().unwrap_or_default();
+        (work.id, work.domain) = (id, domain);
+        work.inline.clear();
+        work.sges.clear();
+        let mut length = 0;
+        for sge in sges.into_iter().filter(|sge| sge.length > 0) {
+            length += u64::from(sge.length);
+            work.sges.push(sge);
+        }
+        (work, length)
+    }
+
+    #[inline]
+    pub fn give(&mut self, mut work: Box<Work>) {
+        if work.inline.capacity() > 1 << 16 {
+            work.inline = Vec::new();
+        }
+        self.0.push(work);
+    }
+}

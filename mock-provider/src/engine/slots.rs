@@ -1,0 +1,83 @@
+//! Entry points of its own for each fabric, for the C functions that take no handle.
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::Engine;
+
+const COUNT: usize = 16 * 32;
+
+struct Slot {
+    engine: Weak<Engine>,
+    /// Its `Fabric` is gone, but a library or a leak keeps the engine.
+    orphaned: bool,
+    /// The slot was taken from an orphan, whose libraries now lead to this engine unknowingly.
+    inherited: bool,
+}
+
+fn table() -> MutexGuard<'static, Vec<Slot>> {
+    static TABLE: Mutex<Vec<Slot>> = Mutex::new(Vec::new());
+    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes an engine in a free slot. Tests that leak on purpose can fill them all with orphans, so an
+/// orphan's is taken as a last resort.
+pub(super) fn assign(make: impl FnOnce(usize) -> Arc<Engine>) -> io::Result<Arc<Engine>> {
+    let mut table = table();
+    let free = table.iter().position(|slot| slot.engine.strong_count() == 0);
+    let index = free
+        .or((table.len() < COUNT).then_some(table.len()))
+        .or_else(|| table.iter().position(|slot| slot.orphaned && slot.inherited))
+        .or_else(|| table.iter().position(|slot| slot.orphaned))
+        .ok_or_else(|| io::Error::other("512 fabrics exist already"))?;
+    let engine = make(index);
+    let inherited = free.is_none() && index < table.len();
+    if inherited {
+        // The orphan's libraries do not keep it alive, yet can get handles from it.
+        std::mem::forget(engine.clone());
+    }
+    let slot = Slot { engine: Arc::downgrade(&engine), orphaned: false, inherited };
+    match table.get_mut(index) {
+        Some(old) => *old = slot,
+        None => table.push(slot),
+    }
+    Ok(engine)
+}
+
+pub(crate) fn orphan(engine: &Engine) {
+    table()[engine.slot].orphaned = true;
+}
+
+/// The engine behind an entry point. The library that holds the entry point keeps it alive.
+pub(crate) fn engine(slot: usize) -> Arc<Engine> {
+    table()[slot].engine.upgrade().expect("a mock library was called after it was dropped")
+}
+
+/// For `fn name(args) -> R = target;`, declares `fn name(engine: &Engine)`, which gives a C function
+/// that calls `target(&Arc<Engine>, args)` with that engine.
+macro_rules! trampolines {
+    ($($vis:vis fn $name:ident($($arg:ident: $ty:ty),* $(,)?) $(-> $ret:ty)? = $target:path;)*) => {$(
+        $vis fn $name(engine: &$crate::engine::Engine) -> unsafe extern "C" fn($($ty),*) $(-> $ret)? {
+            type Entry = unsafe extern "C" fn($($ty),*) $(-> $ret)?;
+            #[inline(never)]
+            #[allow(unused_unsafe)]
+            unsafe fn shared(slot: usize, $($arg: $ty),*) $(-> $ret)? {
+                // SAFETY: the caller keeps the C contract.
+                unsafe { $target(&$crate::engine::slots::engine(slot), $($arg),*) }
+            }
+            unsafe extern "C" fn entry<const ROW: usize, const COLUMN: usize>($($arg: $ty),*) $(-> $ret)? {
+                // SAFETY: the caller keeps the C contract.
+                unsafe { shared(const { ROW * 32 + COLUMN }, $($arg),*) }
+            }
+            const fn column<const C: usize>() -> [Entry; 16] {
+                $crate::engine::trampolines!(@rows entry C 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+            }
+            static TABLE: [[Entry; 16]; 32] = $crate::engine::trampolines!(@columns column
+                0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
+            TABLE[engine.slot % 32][engine.slot / 32]
+        }
+    )*};
+    (@rows $entry:ident $column:ident $($row:literal)*) => { [$($entry::<$row, $column>),*] };
+    (@columns $make:ident $($column:literal)*) => { [$($make::<$column>()),*] };
+}
+pub(crate) use trampolines;

@@ -1,0 +1,215 @@
+//! The requester's side: sending the next piece of a queue's work.
+
+use super::packet::{Packet, Payload, Verdict};
+use super::request::{Stall, Work};
+use super::span::{self, Span};
+use super::{Address, EventKind, Op, QueueId, QueueState, Route, State};
+use crate::Status;
+
+impl State {
+    /// Does one piece of a queue's work, and tells whether there was any.
+    pub(super) fn step_queue(&mut self, id: QueueId) -> bool {
+        let state = self.queues[id].state();
+        if matches!(state, QueueState::Error | QueueState::SendError) {
+            return self.flush_one(id) || self.pay_event(id, EventKind::LastReceive);
+        }
+        let send_first = self.hostile_chance(2);
+        (send_first && self.transmit(id))
+            || self.retire_one(id)
+            || (!send_first && self.transmit(id))
+            || (self.queues[id].started() == 0 && self.pay_event(id, EventKind::Drained))
+    }
+
+    fn pay_event(&mut self, id: QueueId, kind: EventKind) -> bool {
+        let queue = &mut self.queues[id];
+        let owed = queue.owed_event.take_if(|owed| *owed == kind).is_some();
+        if owed {
+            let (events, owner) = (queue.config.events, queue.config.owner);
+            self.raise(events, kind, Some(owner));
+        }
+        owed
+    }
+
+    /// Takes the request that may go next.
+    #[inline]
+    fn next_to_send(&mut self, id: QueueId) -> Option<Box<Work>> {
+        let hostile = self.is_hostile();
+        let queue = &mut self.queues[id];
+        let next = queue.waiting.front()?;
+        let begun = next.progress.attempt != 0;
+        let blocked = match queue.state() {
+            QueueState::Ready => false,
+            QueueState::Paused => !begun,
+            _ => true,
+        } || queue.halted
+            || (queue.config.ordered && !queue.stalled.is_empty())
+            || (next.request.fence && !begun && queue.started() > 0)
+            || (next.request.op.fetches() && !queue.config.may_fetch);
+        if blocked {
+            return None;
+        }
+        if hostile && !queue.config.ordered && !begun {
+            let free = queue.waiting.iter().take(16).take_while(|work| !work.request.fence).count();
+            let index = self.schedule.below(free.max(1));
+            return queue.waiting.remove(index);
+        }
+        queue.waiting.pop_front()
+    }
+
+    /// Sends one packet, and tells whether anything happened.
+    fn transmit(&mut self, id: QueueId) -> bool {
+        let Some(mut work) = self.next_to_send(id) else { return false };
+        if work.progress.sent == 0 {
+            let queue = &self.queues[id];
+            let pipelined = queue.config.ordered && queue.config.reliable;
+            work.progress.attempt =
+                if pipelined { queue.attempt } else { self.schedule.next_attempt() };
+        }
+        if let Some(status) = self.carry_out_locally(id, &mut work) {
+            self.conclude(id, work, status);
+            return true;
+        }
+        if let Some(time) = work.progress.not_before.take()
+            && time > self.now()
+        {
+            self.stall(id, work, Stall::Delayed, Some(time));
+            return true;
+        }
+        let nowhere = Route { to: Address { device: Address::NO_DEVICE, number: 0 }, secret: 0 };
+        let route = work.request.route.unwrap_or(nowhere);
+        if !self.link_carries(id, &work, route.to.device) {
+            self.judge(id, work, Verdict::Silence);
+        } else if let Some(status) = work.progress.executed {
+            self.answered(id, work, status);
+        } else {
+            let packet = self.packet(id, &work, route);
+            self.send_here(id, work, packet);
+        }
+        true
+    }
+
+    /// Ends a request that needs no peer or cannot leave. Otherwise its `spans` are ready.
+    #[inline]
+    fn carry_out_locally(&mut self, id: QueueId, work: &mut Work) -> Option<Status> {
+        let valid = |valid| Some(if valid { Status::Success } else { Status::WindowBind });
+        match work.request.op {
+            _ if work.request.outcome.is_some() => return work.request.outcome,
+            Op::Nop => return Some(Status::Success),
+            Op::Bind => return valid(self.bind(id, work.request.binding)),
+            Op::Invalidate => return valid(self.invalidate(id, work.request.key, false)),
+            _ => {}
+        }
+        let fetches = work.request.op.fetches();
+        if !self.memory.resolve(work, fetches) {
+            return Some(Status::LocalProtection);
+        }
+        if !fetches && !work.inline.is_empty() {
+            work.spans.insert(0, Span::of(&work.inline));
+        }
+        None
+    }
+
+    /// The next packet of a request, carrying all that is left of it.
+    #[inline]
+    fn packet(&self, id: QueueId, work: &Work, route: Route) -> Packet {
+        let (queue, request) = (&self.queues[id], &work.request);
+        let flag = |set: bool, flag: u8| if set { flag } else { 0 };
+        Packet {
+            op: request.op,
+            flags: flag(request.immediate.is_some(), Packet::IMMEDIATE)
+                | flag(request.tagged, Packet::TAGGED)
+                | flag(request.solicited, Packet::SOLICITED)
+                | flag(request.invalidate, Packet::INVALIDATE)
+                | flag(request.completes_early && !queue.config.ordered, Packet::EARLY)
+                | flag(queue.config.reliable, Packet::RELIABLE),
+            protocol: queue.config.protocol,
+            mtu_shift: queue.config.mtu.trailing_zeros() as u8,
+            from: queue.address(),
+            to: route.to,
+            attempt: work.progress.attempt,
+            sequence: work.progress.sequence,
+            secret: route.secret,
+            key: request.key,
+            token: request.token,
+            total: work.length,
+            offset: work.progress.sent,
+            length: if request.op.fetches() {
+                work.inline.len() as u32
+            } else {
+                work.length - work.progress.sent
+            },
+            address: if request.op == Op::Send { request.tag } else { request.remote_address },
+            immediate: request.immediate.unwrap_or(0),
+        }
+    }
+
+    /// Hands a packet to a queue of this process.
+    fn send_here(&mut self, id: QueueId, mut work: Box<Work>, mut packet: Packet) {
+        let operands = [Span::of(&work.inline)];
+        let payload = if packet.op.fetches() {
+            Payload { spans: &operands, offset: 0 }
+        } else {
+            Payload { spans: &work.spans, offset: packet.offset as usize }
+        };
+        let verdict = if let Some(group) = work.request.group {
+            self.deliver_to_group(group, packet, payload);
+            Verdict::Accepted
+        } else {
+            if !packet.op.fetches() && packet.has(Packet::RELIABLE) {
+                packet.length = self.step_length(packet.length);
+            }
+            self.respond(&packet, payload)
+        };
+        match verdict {
+            Verdict::Accepted if !packet.is_last() => {
+                work.progress.sent += packet.length;
+                return self.queues[id].waiting.push_front(work);
+            }
+            Verdict::Data(data) => self.fetched(id, &mut work, data),
+            Verdict::Value(value) => {
+                let value = Span::of(&value[..value.len().min(work.length as usize)]);
+                self.fetched(id, &mut work, value);
+            }
+            _ => {}
+        }
+        self.judge(id, work, verdict);
+    }
+
+    pub(super) fn deliver_to_group(&mut self, group: u128, mut packet: Packet, payload: Payload) {
+        for index in 0..self.groups.get(&group).map_or(0, Vec::len) {
+            packet.to = self.queues[self.groups[&group][index]].address();
+            if !self.is_partitioned(packet.from.device, packet.to.device) {
+                self.respond(&packet, payload);
+            }
+        }
+    }
+
+    /// Takes the answer to a read or an atomic.
+    fn fetched(&mut self, id: QueueId, work: &mut Work, data: Span) {
+        if self.is_immediate() {
+            self.place_fetched(id, work, 0, data);
+        } else {
+            work.inline.clear();
+            span::append(&[data], 0, data.length, &mut work.inline);
+            work.progress.bounced = true;
+        }
+    }
+
+    /// Writes fetched bytes to a request's buffers, and tells whether those are still registered.
+    pub(super) fn place_fetched(
+        &mut self,
+        id: QueueId,
+        work: &mut Work,
+        offset: usize,
+        data: Span,
+    ) -> bool {
+        self.verify(work, self.queues[id].config.owner);
+        work.watched_since = None;
+        let valid = self.memory.resolve(work, true);
+        if valid {
+            span::copy(&[data], 0, &work.spans, offset, data.length);
+            self.checker.note_placement(&work.spans);
+        }
+        valid
+    }
+}

@@ -1,0 +1,88 @@
+//! Memory windows: keys of their own to part of a region.
+
+use super::memory::{Entry, RemoteAccess};
+use super::{Access, Binding, Domain, QueueId, State};
+
+pub(super) struct Window {
+    domain: Domain,
+    /// Type 2: it serves only the queue that bound it, and must be invalidated between bindings.
+    exclusive: bool,
+    bound: Option<(Binding, QueueId)>,
+}
+
+impl Window {
+    /// The region and the address in it that an access reaches.
+    pub fn translate(&self, access: &RemoteAccess, queue: QueueId) -> Option<(u32, u64)> {
+        let (binding, binder) = self.bound?;
+        let offset =
+            access.address.checked_sub(if binding.zero_based { 0 } else { binding.address })?;
+        let allowed = self.domain == access.domain
+            && (!self.exclusive || binder == queue)
+            && binding.access.contains(access.need)
+            && offset.checked_add(access.length)? <= binding.length;
+        allowed.then(|| (binding.region, binding.address + offset))
+    }
+}
+
+impl State {
+    /// Makes an unbound window and gives its first key.
+    pub fn create_window(&mut self, domain: Domain, exclusive: bool) -> u32 {
+        let window = Window { domain, exclusive, bound: None };
+        self.memory.allocate(Entry::Window(window), self.config.reuse_keys)
+    }
+
+    /// `key` is any of the window's keys.
+    pub fn destroy_window(&mut self, key: u32) {
+        self.unbind(key);
+        self.memory.release(key);
+    }
+
+    fn unbind(&mut self, key: u32) {
+        if let Some((_, Entry::Window(window))) = self.memory.slot_mut(key)
+            && let Some((binding, _)) = window.bound.take()
+            && let Some(region) = self.memory.region_mut(binding.region)
+        {
+            region.windows -= 1;
+        }
+    }
+
+    /// Carries out a request to bind, and tells whether it was valid.
+    pub(super) fn bind(&mut self, queue: QueueId, binding: Binding) -> bool {
+        let domain = self.queues[queue].config.domain;
+        let fits = self.memory.region(binding.region).is_some_and(|region| {
+            let writable = if binding.access.writes() { Access::LOCAL_WRITE } else { Access::NONE };
+            region.spec.domain == domain
+                && region.spec.access.contains(Access::BIND | writable)
+                && region.span(binding.address, binding.length, Access::NONE).is_some()
+        });
+        let Some((_, Entry::Window(window))) = self.memory.slot_mut(binding.key) else {
+            return false;
+        };
+        let unbinds = !window.exclusive && binding.length == 0;
+        let taken = window.exclusive && window.bound.is_some();
+        if window.domain != domain || taken || !(fits || unbinds) {
+            return false;
+        }
+        self.unbind(binding.key);
+        if let Some((key, Entry::Window(window))) = self.memory.slot_mut(binding.key) {
+            *key = binding.key;
+            window.bound = (!unbinds).then_some((binding, queue));
+        }
+        if let Some(region) = self.memory.region_mut(binding.region).filter(|_| !unbinds) {
+            region.windows += 1;
+        }
+        true
+    }
+
+    /// Invalidates a type 2 window for `queue` or its peer, and tells whether the key was one.
+    pub(super) fn invalidate(&mut self, queue: QueueId, key: u32, by_peer: bool) -> bool {
+        let domain = self.queues[queue].config.domain;
+        let valid = matches!(self.memory.slot_mut(key), Some((current, Entry::Window(window)))
+            if *current == key && window.exclusive && window.domain == domain
+                && window.bound.is_none_or(|(_, binder)| !by_peer || binder == queue));
+        if valid {
+            self.unbind(key);
+        }
+        valid
+    }
+}

@@ -1,0 +1,209 @@
+//! The test's handle on a fabric.
+
+use std::fmt::{self, Write};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::builder::{Config, Timing};
+use crate::engine::{Engine, slots};
+use crate::{Builder, Counters, DeviceMemory, Fault, Violation};
+
+/// A network of mock devices that no other fabric can see.
+///
+/// # Panics
+///
+/// Dropping it fails the test if the checker found a violation that was not taken, or if an object
+/// was never destroyed. So declare it before everything that uses it.
+pub struct Fabric {
+    pub(crate) engine: Arc<Engine>,
+}
+
+impl Fabric {
+    /// Two devices of the strictest kind, which carry out each request as it is posted.
+    pub fn new() -> Self {
+        Self::builder().build()
+    }
+
+    /// Starts to describe a fabric.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn start(config: Config, faults: Vec<Fault>) -> io::Result<Self> {
+        let fabric = Self { engine: Engine::new(config)? };
+        for fault in faults {
+            fabric.engine.with(|state| state.inject(fault)).map_err(io::Error::other)?;
+        }
+        Ok(fabric)
+    }
+
+    /// Does one piece of pending work, such as delivering a message or completing a request.
+    /// Returns whether there was any.
+    pub fn step(&self) -> bool {
+        self.engine.with(|state| state.step())
+    }
+
+    /// Does all the work that needs no time to pass.
+    pub fn run(&self) {
+        self.engine.with(|state| state.run());
+    }
+
+    /// Moves the clock forward, and does all the work, retries and timeouts that fall due.
+    pub fn advance(&self, time: Duration) {
+        self.engine.with(|state| state.advance(time));
+    }
+
+    /// The time on the fabric's clock, which starts at zero.
+    pub fn now(&self) -> Duration {
+        self.engine.lock().now()
+    }
+
+    /// The seed, if the fabric is hostile.
+    pub fn seed(&self) -> Option<u64> {
+        match self.engine.config.timing {
+            Timing::Hostile(seed) => Some(seed),
+            _ => None,
+        }
+    }
+
+    /// Makes something go wrong.
+    ///
+    /// # Panics
+    ///
+    /// If the fault names a device or port that the fabric lacks.
+    #[track_caller]
+    pub fn inject(&self, fault: Fault) -> Injection {
+        match self.engine.with(|state| state.inject(fault)) {
+            Ok(index) => Injection { engine: self.engine.clone(), index },
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// Removes every fault and the locked-memory limit, and brings ports and dead hosts back.
+    /// Queues that failed stay failed, as does a device after a fatal error.
+    pub fn heal(&self) {
+        self.engine.with(|state| state.heal());
+    }
+
+    /// Allocates zeroed memory that devices can reach but the CPU cannot, like a GPU's.
+    pub fn device_memory(&self, length: usize) -> io::Result<DeviceMemory> {
+        DeviceMemory::new(&self.engine, length)
+    }
+
+    /// Takes the violations found so far, so that they do not fail the test.
+    pub fn take_violations(&self) -> Vec<Violation> {
+        self.engine.lock().take_violations()
+    }
+
+    /// Lists the objects that exist now, and excuses them from the check for leaks.
+    pub fn take_leaks(&self) -> Vec<Violation> {
+        self.engine.lock().take_leaks()
+    }
+
+    /// Reads the counters.
+    pub fn counters(&self) -> Counters {
+        self.engine.lock().read_counters()
+    }
+
+    /// The last 65,536 calls and events, one to a line. Empty unless built with [`Builder::trace`].
+    pub fn trace(&self) -> Vec<String> {
+        self.engine.lock().read_trace()
+    }
+}
+
+impl Default for Fabric {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Fabric").field(&self.engine.config).finish()
+    }
+}
+
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        slots::orphan(&self.engine);
+        let failing = std::thread::panicking();
+        let mut findings = self.take_violations();
+        if !failing {
+            findings.extend(self.take_leaks());
+        }
+        let mut report = String::new();
+        for finding in &findings {
+            let _ = writeln!(report, "  {finding}");
+        }
+        if let Some(seed) = self.seed() {
+            let _ = writeln!(report, "  hostile seed: RDMA_MOCK_SEED={seed}");
+        }
+        if failing && !report.is_empty() {
+            eprint!("rdma-mock:\n{report}");
+        } else if !findings.is_empty() {
+            panic!("the mock fabric found misuse:\n{report}");
+        }
+    }
+}
+
+/// A fault that was injected. Dropping this leaves the fault in place.
+pub struct Injection {
+    engine: Arc<Engine>,
+    index: usize,
+}
+
+impl Injection {
+    /// How often it has struck.
+    pub fn hits(&self) -> u64 {
+        self.engine.lock().fault_hits(self.index)
+    }
+
+    /// Stops it from striking again. What it has done stays done.
+    pub fn remove(&self) {
+        self.engine.lock().remove_fault(self.index);
+    }
+}
+
+impl fmt::Debug for Injection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Injection").field("hits", &self.hits()).finish()
+    }
+}
+
+/// Runs `scenario` again and again on fresh fabrics, failing its first C call, then its second, and
+/// so on, until a run ends before the fault strikes. Returns how many calls were failed.
+///
+/// Each run is checked as any fabric is. If a run's fault strikes a call that destroys an object,
+/// leaks are excused: nothing else is safe then.
+///
+/// # Panics
+///
+/// If a run panics, after printing which call was failed.
+pub fn sweep(builder: Builder, mut scenario: impl FnMut(&Fabric)) -> u64 {
+    struct Run(Arc<Engine>, u64);
+    impl Drop for Run {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                let name = self.0.lock().last_failed_call().unwrap_or("never reached");
+                eprintln!("rdma-mock: the sweep was failing call {} ({name})", self.1);
+            }
+        }
+    }
+    let mut failed = 0;
+    loop {
+        let fabric = builder.clone().build();
+        let run = Run(fabric.engine.clone(), failed + 1);
+        // Moved, so that it is checked before `run` goes.
+        let fabric = fabric;
+        let fault = fabric.inject(Fault::fail_any_call().nth(run.1));
+        scenario(&fabric);
+        if fault.hits() == 0 {
+            return failed;
+        }
+        if run.0.lock().failed_a_destruction() {
+            fabric.take_leaks();
+        }
+        failed += 1;
+    }
+}

@@ -1,0 +1,51 @@
+//! Named sets of device behaviour.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::ParseError;
+
+macro_rules! profiles {
+    ($($(#[$meta:meta])* $variant:ident = $name:literal,)*) => {
+        /// The device that a library imitates. Each concerns one library, so several can be combined.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Profile {
+            $($(#[$meta])* #[doc = concat!("\n\nAs text: `", $name, "`.")] $variant,)*
+        }
+
+        const NAMES: &[(Profile, &str)] = &[$((Profile::$variant, $name),)*];
+    };
+}
+
+profiles! {
+    /// The strictest behaviour that each specification allows.
+    #[default]
+    Strict = "strict",
+    /// Verbs on a ConnectX: slots free only on poll, and a destroyed queue's completions are purged.
+    Mlx5 = "mlx5",
+    /// Verbs on Soft-RoCE in Linux 6.12, with its quirks.
+    Rxe = "rxe",
+    /// URMA on the udma driver.
+    Udma = "udma",
+    /// URMA on a bonding device.
+    UrmaBonding = "urma-bonding",
+    /// libfabric's `efa` fabric, where a write under way outlives its region.
+    Efa = "efa",
+    /// libfabric's `efa-direct` fabric.
+    EfaDirect = "efa-direct",
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(NAMES.iter().find(|(profile, _)| profile == self).map_or("", |entry| entry.1))
+    }
+}
+
+impl FromStr for Profile {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        crate::parse::one_of("profile", text, NAMES)
+    }
+}
