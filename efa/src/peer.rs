@@ -33,7 +33,7 @@ impl AddressVector {
         // Declared first, so that it is dropped after the turn ends.
         let predecessor;
         let mut state = self.queue.state.lock();
-        let directory = state.directory_of(self.endpoint).ok_or_else(|| {
+        let directory = state.open_directory().ok_or_else(|| {
             Error::new(ErrorKind::Cancelled, "add_peer", "the endpoint has been closed")
         })?;
         let known = directory.find(&descriptor.address);
@@ -64,7 +64,7 @@ impl AddressVector {
 
     /// How many peers it has.
     pub fn len(&self) -> usize {
-        self.queue.state.lock().directory_of(self.endpoint).map_or(0, |directory| directory.len())
+        self.queue.state.lock().open_directory().map_or(0, |directory| directory.len())
     }
 
     /// Whether it has none.
@@ -75,7 +75,7 @@ impl AddressVector {
     /// The C handle, or null once the endpoint has closed.
     pub fn as_raw(&self) -> *mut fid_av {
         let mut state = self.queue.state.lock();
-        state.directory_of(self.endpoint).map_or(std::ptr::null_mut(), |found| found.raw.as_ptr())
+        state.open_directory().map_or(std::ptr::null_mut(), |found| found.raw.as_ptr())
     }
 }
 
@@ -144,7 +144,7 @@ impl Drop for PeerCore {
     fn drop(&mut self) {
         let mut state = self.queue.state.lock();
         // Removing from the vector of a closed endpoint faults on EFA.
-        let Some(directory) = state.directory_of(self.endpoint) else { return };
+        let Some(directory) = state.open_directory() else { return };
         if directory.connection(self.index) != self.connection.id() {
             return;
         }

@@ -123,7 +123,7 @@ impl CompletionQueueBuilder {
     }
 }
 
-/// Where an [`Endpoint`](crate::Endpoint)'s requests complete. It serves one endpoint at a time.
+/// Where an [`Endpoint`](crate::Endpoint)'s requests complete. It serves one endpoint in its life.
 ///
 /// Polling it is also what makes the provider work, for this side's requests and for peers'.
 #[doc(alias = "fid_cq")]
@@ -187,8 +187,8 @@ impl CompletionQueue {
         let fetched = unsafe { self.poller.pump(&mut |records| state.lock().fetch(records)) }?;
         if fetched.drained && self.poller.has_backlog() == waiting {
             match &self.wait_set {
-                // With a backlog the descriptor would be readable at once.
-                Some(wait_set) if !waiting => {
+                // With a backlog or without an endpoint, the descriptor may always be readable.
+                Some(wait_set) if !waiting && state.lock().tenant == Tenant::Open => {
                     self.arm_set(wait_set)?;
                     wait_readable(wait_set.as_fd(), deadline)?;
                 }
@@ -209,8 +209,13 @@ impl CompletionQueue {
         wait_set.reset();
         let mut state = self.handle.0.state.lock();
         let mut queue = state.raw.as_ptr().cast();
-        // SAFETY: the queue is open and has a wait object, and this is the turn.
-        let status = unsafe { fi_trywait(self.handle.0.domain().raw_fabric(), &mut queue, 1) };
+        let status = match state.tenant {
+            // SAFETY: the queue is open and has a wait object, and this is the turn.
+            Tenant::Open => unsafe {
+                fi_trywait(self.handle.0.domain().raw_fabric(), &mut queue, 1)
+            },
+            _ => 0,
+        };
         let sleep = if status == -FI_EAGAIN || state.has_records_aside() {
             Duration::ZERO
         } else if status != 0 {

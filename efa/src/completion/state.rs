@@ -20,14 +20,15 @@ const MAX_STRAY_ERRORS: usize = 64;
 const EVENT_INTERVAL: u32 = 1024;
 const MAX_WORDS_LEN: usize = 512;
 
-/// Whether a completion queue has an endpoint. A record's source is an index into one address
-/// vector, and older EFA providers let only one endpoint use a vector, so it never has two.
+/// The one endpoint that a completion queue ever has. A record's source is an index into one address
+/// vector, which older EFA providers cannot share, and `ofi_rxm`'s queue keeps pointers to an endpoint
+/// that has closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tenant {
     Vacant,
-    Open(ConnectionId),
-    /// The endpoint is being made, or its last records have not been read yet.
-    Changing,
+    Opening,
+    Open,
+    Closed,
 }
 
 /// What a completion queue shares with its endpoint and its peers, under the domain's turn.
@@ -39,7 +40,7 @@ pub(crate) struct State {
     /// A post was refused for a reason that only polling cures, and that may raise no event.
     pub is_stalled: bool,
     /// Reading would let an endpoint that counts as closed carry on.
-    pub is_frozen: bool,
+    is_frozen: bool,
     contexts: Contexts,
     sources: [fi_addr_t; BATCH],
     set_aside: VecDeque<Record>,
@@ -69,9 +70,14 @@ impl State {
         }
     }
 
-    /// The address vector of `endpoint`, while that is open.
-    pub fn directory_of(&mut self, endpoint: ConnectionId) -> Option<&mut Directory> {
-        (self.tenant == Tenant::Open(endpoint)).then_some(&mut self.directory)
+    /// The address vector, while the endpoint is open.
+    pub fn open_directory(&mut self) -> Option<&mut Directory> {
+        (self.tenant == Tenant::Open).then_some(&mut self.directory)
+    }
+
+    /// Never reads the provider's queue again.
+    pub fn freeze(&mut self) {
+        (self.tenant, self.is_frozen, self.quick_reads) = (Tenant::Closed, true, 0);
     }
 
     pub fn has_records_aside(&self) -> bool {
@@ -148,6 +154,9 @@ impl State {
     #[inline(never)]
     fn translate_unusual(&self, record: &mut Record, id: Option<u64>, source: fi_addr_t) {
         record.flags &= !(FAILED | UNSOLICITED);
+        if record.id == 0 && record.flags & FI_REMOTE_CQ_DATA != 0 {
+            record.flags |= FI_REMOTE_WRITE;
+        }
         let is_write = record.flags & FI_REMOTE_WRITE != 0;
         // The software providers leave an earlier record's source in place for a write.
         let has_source = if is_write { self.is_efa } else { record.flags & FI_RECV != 0 };
@@ -189,7 +198,7 @@ impl State {
         }
         let fi_cq_err_entry { op_context, err, prov_errno, err_data, .. } = entry;
         // `ofi_rxm` asks its endpoint for the words, and crashes if that has closed.
-        let code = if matches!(self.tenant, Tenant::Open(_)) { prov_errno } else { 0 };
+        let code = if self.tenant == Tenant::Open { prov_errno } else { 0 };
         // SAFETY: the provider's data lasts until the next read, and the room is as long as stated.
         let words =
             words(code, |room, len| unsafe { fi_cq_strerror(queue, code, err_data, room, len) });
@@ -211,7 +220,7 @@ impl State {
     /// Empties the event queue, which the provider would otherwise let grow for ever.
     fn read_events(&mut self) {
         let queue = self.events.as_ptr();
-        if queue.is_null() || !matches!(self.tenant, Tenant::Open(_)) {
+        if self.tenant != Tenant::Open {
             return;
         }
         loop {
@@ -249,13 +258,6 @@ impl State {
     pub fn take_stray_error(&mut self) -> Option<Error> {
         self.read_events();
         self.stray_errors.pop_front()
-    }
-
-    /// Makes room for another endpoint, once the last one's records have been read.
-    pub fn vacate(&mut self) {
-        self.directory = Directory::new(Object::CLOSED);
-        self.stray_errors.clear();
-        self.tenant = Tenant::Vacant;
     }
 }
 

@@ -56,15 +56,13 @@ impl EndpointBuilder {
         self
     }
 
-    /// Creates the endpoint, ready for use.
+    /// Creates the endpoint, ready for use. If the provider refuses, the completion queue is spent.
     #[doc(alias = "fi_endpoint", alias = "fi_enable")]
     pub fn build(&self) -> Result<Endpoint> {
         let queue = &self.queue.0;
         let (domain, instance) = (queue.domain(), random_u64()?);
         let device = domain.device();
         let (send_depth, receive_depth) = self.depths(device.limits())?;
-        // If a step fails, dropping this closes what the earlier ones opened.
-        let mut parts = Parts::claim(queue)?;
         let connection = Connection::fresh();
         let open_queue = |depth, routed| {
             let (max_pieces, owner) = (device.limits().max_pieces, connection.id());
@@ -74,6 +72,8 @@ impl EndpointBuilder {
         };
         let (sends, receives) = (open_queue(send_depth, false)?, open_queue(receive_depth, true)?);
 
+        // If a step fails, dropping this closes what the earlier ones opened.
+        let mut parts = Parts::claim(queue)?;
         let mut state = queue.state.lock();
         // SAFETY: this is the turn, and the parts own each object from the moment that it opens.
         let (address, limits, emulates_writes) = unsafe {
@@ -89,7 +89,7 @@ impl EndpointBuilder {
             };
             (address_of(raw)?, limits_of(raw, device), emulates_writes)
         };
-        state.tenant = Tenant::Open(connection.id());
+        state.tenant = Tenant::Open;
         drop(state);
 
         let own = Arc::new(EndpointDescriptor {

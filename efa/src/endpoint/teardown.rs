@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, Mutex};
 
 use efa_sys::*;
-use verbs_core::provider::{Until, leak, lock};
+use verbs_core::provider::{leak, lock};
 
 use crate::completion::{QueueCore, Tenant};
 use crate::device::Provider;
@@ -45,18 +45,14 @@ impl Objects {
     /// Gives an error, and leaks everything, unless the endpoint itself has closed.
     fn close(mut self) -> Result<()> {
         let mut state = self.queue.state.lock();
-        let was_used = std::mem::replace(&mut state.tenant, Tenant::Changing) != Tenant::Changing;
+        state.tenant = Tenant::Closed;
         // SAFETY: this is the turn, and with the tenant gone nothing else uses these objects.
         let closed = unsafe {
             self.raw.close().map(|()| state.directory.raw.close().and(state.events.close()))
         };
         drop(state);
         match closed {
-            Ok(Ok(())) if !was_used => self.queue.state.lock().vacate(),
-            Ok(Ok(())) => {
-                let queue = self.queue.clone();
-                self.queue.ledger.defer(Until::Drained, move || queue.state.lock().vacate());
-            }
+            Ok(Ok(())) => {}
             Ok(Err(error)) => {
                 leak(self, "a closed endpoint's address vector and event queue", &error)
             }
@@ -71,19 +67,15 @@ impl Objects {
     /// `shm` touches this side's receives and exposed memory only while its queue is read.
     fn stop(self) {
         let mut state = self.queue.state.lock();
-        let was_used = state.tenant != Tenant::Changing;
-        if was_used {
+        if state.tenant == Tenant::Open {
             state.set_records_aside(self.queue.ledger.capacity());
-            (state.tenant, state.is_frozen) = (Tenant::Changing, true);
         }
+        state.freeze();
         drop(state);
-        let mut stopped = Some(self);
-        // Nobody has learnt the address of one that was never finished.
-        drop(stopped.take_if(|_| !was_used).map(Self::close));
 
         let mut endpoints = lock(&SHM);
         endpoints.open -= 1;
-        endpoints.stopped.extend(stopped);
+        endpoints.stopped.push(self);
         let due =
             if endpoints.open == 0 { std::mem::take(&mut endpoints.stopped) } else { Vec::new() };
         drop(endpoints);
@@ -98,12 +90,12 @@ impl Parts {
         let domain = queue.domain();
         let info = domain.device().info().duplicate()?;
         let mut state = queue.state.lock();
-        if state.tenant != Tenant::Vacant || state.is_frozen {
-            let cause = "the completion queue belongs to another endpoint";
+        if state.tenant != Tenant::Vacant {
+            let cause = "the completion queue has had an endpoint already";
             return Err(Error::new(ErrorKind::Busy, "fi_endpoint", cause)
                 .with_cure("give each endpoint a queue of its own"));
         }
-        state.tenant = Tenant::Changing;
+        state.tenant = Tenant::Opening;
         drop(state);
 
         let holds = Arc::<Holds>::default();

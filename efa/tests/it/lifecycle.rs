@@ -7,7 +7,7 @@ on_every_provider!(
     closing_gives_every_buffer_back,
     a_dropped_endpoint_wakes_its_poller,
     parents_may_be_dropped_first,
-    a_queue_serves_one_endpoint_at_a_time,
+    a_queue_serves_one_endpoint,
     depths_must_fit,
     revoking_waits_for_proof,
     a_raw_request_completes_beside_the_ledger,
@@ -43,6 +43,7 @@ fn a_dropped_endpoint_wakes_its_poller(network: &Network) {
         let completion = node.cq.wait(Some(PATIENCE)).unwrap().next().unwrap();
         assert_eq!((completion.tag(), completion.is_ok()), (9, false));
     });
+    node.cq.arm().unwrap();
 }
 
 fn parents_may_be_dropped_first(network: &Network) {
@@ -55,20 +56,14 @@ fn parents_may_be_dropped_first(network: &Network) {
     drop(to_b);
 }
 
-fn a_queue_serves_one_endpoint_at_a_time(network: &Network) {
+fn a_queue_serves_one_endpoint(network: &Network) {
     let mut cq = CompletionQueue::builder(&network.domain(0), 8).events(false).build().unwrap();
     assert!(cq.event_fd().is_none());
     let builder = Endpoint::builder(&cq.handle()).send_depth(2).receive_depth(2);
     let first = builder.build().unwrap();
     assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::Busy);
-    let descriptor = first.descriptor();
     first.close([&mut cq]).unwrap();
-    match builder.build() {
-        Ok(second) => assert_ne!(second.descriptor(), descriptor),
-        Err(error) => {
-            assert_eq!((network.provider, error.kind()), (Provider::Shm, ErrorKind::Busy))
-        }
-    }
+    assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::Busy);
 }
 
 fn depths_must_fit(network: &Network) {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use efa::*;
 
 /// Only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const BUFFERS: usize = 32;
 pub const DEPTH: usize = 16;
 
