@@ -1,0 +1,200 @@
+//! Listing, opening and closing devices.
+
+use std::ffi::{c_char, c_int};
+use std::mem::offset_of;
+use std::ptr::{null, null_mut};
+
+use ibverbs_sys::*;
+
+use super::{Model, address, cq, cq_ex, created, events, memory, minus_one, post, qp, query, srq};
+use crate::engine::{Engine, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible, trampolines};
+
+pub(super) const VECTORS: c_int = 4;
+
+struct Device;
+
+impl Object for Device {
+    type C = ibv_device;
+    const KIND: &'static str = "device";
+    const MUST_BE_DESTROYED: bool = false;
+}
+
+#[derive(Default)]
+struct Devices(Vec<Handle<Device>>);
+
+pub(super) struct Context {
+    pub events: EventsId,
+}
+
+impl Object for Context {
+    type C = verbs_context;
+    const KIND: &'static str = "context";
+}
+
+impl Handle<Context> {
+    pub(super) fn public(self) -> *mut ibv_context {
+        self.c().wrapping_byte_add(offset_of!(verbs_context, context)).cast()
+    }
+}
+
+/// The record around the part that programs hold.
+pub(super) fn outer(context: *mut ibv_context) -> *const verbs_context {
+    if context.is_null() { null() } else { context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast() }
+}
+
+pub(super) fn fill_text<const N: usize>(field: &mut [c_char; N], text: &str) {
+    field[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+}
+
+pub(super) fn node_guid(device: usize) -> u64 {
+    crate::device::guid(device as u32 + 1).to_be()
+}
+
+fn describe(state: &State, index: usize) -> ibv_device {
+    let name = state.config.devices[index].name.clone().unwrap_or_else(|| format!("mock{index}"));
+    let (node_type, transport_type) = match Model::of(&state.config) {
+        Model::Iwarp => (ibv_node_type::IBV_NODE_RNIC, ibv_transport_type::IBV_TRANSPORT_IWARP),
+        _ => (ibv_node_type::IBV_NODE_CA, ibv_transport_type::IBV_TRANSPORT_IB),
+    };
+    let mut device = ibv_device { node_type, transport_type, ..Default::default() };
+    fill_text(&mut device.name, &name);
+    fill_text(&mut device.dev_name, &format!("uverbs_{name}"));
+    fill_text(&mut device.dev_path, &format!("/sys/class/infiniband_verbs/uverbs_{name}"));
+    fill_text(&mut device.ibdev_path, &format!("/sys/class/infiniband/{name}"));
+    device
+}
+
+trampolines! {
+    pub(super) fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device = list_devices;
+}
+
+unsafe fn list_devices(engine: &Engine, count: *mut c_int) -> *mut *mut ibv_device {
+    let list = engine.call("ibv_get_device_list", |state| {
+        for index in state.face::<Devices>().0.len()..state.config.devices.len() {
+            let device = state.adopt(index, &[], describe(state, index), Device);
+            state.face::<Devices>().0.push(device);
+        }
+        let devices = state.face::<Devices>().0.iter().map(|device| device.c());
+        Ok(devices.chain([null_mut()]).collect::<Vec<_>>())
+    });
+    if let Some(count) = count.as_mut() {
+        *count = list.as_ref().map_or(0, |list| list.len() as c_int - 1);
+    }
+    let array = list.and_then(|list| {
+        let array = libc::calloc(list.len(), size_of::<usize>()).cast::<*mut ibv_device>();
+        if array.is_null() {
+            return Err(libc::ENOMEM);
+        }
+        array.copy_from(list.as_ptr(), list.len());
+        Ok(array)
+    });
+    array.inspect_err(|&error| errno::set(error)).unwrap_or(null_mut())
+}
+
+pub(super) unsafe extern "C" fn ibv_free_device_list(list: *mut *mut ibv_device) {
+    libc::free(list.cast());
+}
+
+pub(super) unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_char {
+    let name = |_: &mut State, device: Handle<Device>| (*device.c()).name.as_ptr();
+    enter_infallible("ibv_get_device_name", device, name).unwrap_or(null())
+}
+
+pub(super) unsafe extern "C" fn ibv_get_device_index(device: *mut ibv_device) -> c_int {
+    let index = |_: &mut State, device: Handle<Device>| device.owner().device() as c_int;
+    enter_infallible("ibv_get_device_index", device, index).unwrap_or(-1)
+}
+
+pub(super) unsafe extern "C" fn ibv_get_device_guid(device: *mut ibv_device) -> u64 {
+    let guid = |_: &mut State, device: Handle<Device>| node_guid(device.owner().device());
+    enter_infallible("ibv_get_device_guid", device, guid).unwrap_or(0)
+}
+
+fn operations(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
+    verbs_context {
+        query_port: Some(query::query_port),
+        query_device_ex: Some(query::query_device_ex),
+        query_rt_values: Some(query::query_clock),
+        advise_mr: Some(memory::advise),
+        create_cq_ex: Some(cq_ex::create),
+        modify_cq: Some(cq::moderate),
+        create_qp_ex: Some(qp::create_ex),
+        sz: size_of::<verbs_context>(),
+        context: ibv_context {
+            device,
+            ops: ibv_context_ops {
+                _compat_query_device: Some(query::ibv_query_device),
+                _compat_query_port: Some(query::ibv_query_port),
+                alloc_mw: Some(memory::alloc_window),
+                bind_mw: Some(post::bind_window),
+                dealloc_mw: Some(memory::dealloc_window),
+                poll_cq: Some(cq::poll),
+                req_notify_cq: Some(cq::request_notification),
+                post_srq_recv: Some(post::post_shared_receive),
+                post_send: Some(post::post_send),
+                post_recv: Some(post::post_receive),
+                ..Default::default()
+            },
+            cmd_fd: -1,
+            async_fd,
+            num_comp_vectors: VECTORS,
+            abi_compat: __VERBS_ABI_IS_EXTENDED,
+            ..Default::default()
+        },
+        ..Default::default()
+    }
+}
+
+pub(super) unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
+    let context = enter("ibv_open_device", device, |state, device: Handle<Device>| {
+        let index = device.owner().device();
+        state.usable(index)?;
+        let events = state.create_events(Some(index))?;
+        Ok(state.adopt(index, &[], operations(device.c(), state.events_fd(events)), Context { events }))
+    });
+    context.map_or_else(|error| created::<Context, _>(Err(error)), Handle::public)
+}
+
+pub(super) unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
+    minus_one(enter("ibv_close_device", outer(context), |state, context: Handle<Context>| {
+        // The real call succeeds, and the kernel destroys what is left.
+        if state.ensure_unused(context.owner()).is_err() {
+            destroy_children(state, context);
+        }
+        state.destroy_events(context.events);
+        state.retire(context.owner());
+        Ok(0)
+    }))
+}
+
+/// Something made from a context, which lists that context among its parents.
+pub(super) trait Child: Object + Sized {
+    /// Releases what it holds in the engine.
+    fn release(_state: &mut State, _this: Handle<Self>) {}
+}
+
+/// Destroys an object that nothing depends on.
+pub(super) fn destroy<T: Child>(state: &mut State, object: Handle<T>) -> Result<()> {
+    state.ensure_unused(object.owner())?;
+    T::release(state, object);
+    state.retire(object.owner());
+    Ok(())
+}
+
+fn destroy_children(state: &mut State, context: Handle<Context>) {
+    fn all<T: Child>(state: &mut State, context: Owner) {
+        for child in state.all::<T>().into_iter().filter(|child| child.owner().depends_on(context)) {
+            T::release(state, child);
+            state.retire(child.owner());
+        }
+    }
+    let context = context.owner();
+    all::<qp::Qp>(state, context);
+    all::<srq::Srq>(state, context);
+    all::<address::Ah>(state, context);
+    all::<memory::Window>(state, context);
+    all::<memory::Mr>(state, context);
+    all::<cq::Cq>(state, context);
+    all::<events::Channel>(state, context);
+    all::<memory::Pd>(state, context);
+}

@@ -1,0 +1,209 @@
+//! Completion queues, and the classic way to poll them.
+
+use std::ffi::{c_int, c_void};
+
+use ibv_wc_flags as Flag;
+use ibv_wc_opcode as Opcode;
+use ibv_wc_status as Code;
+use ibverbs_sys::*;
+
+use super::address::Origin;
+use super::context::{Child, Context, VECTORS, outer};
+use super::cq_ex::Cursor;
+use super::events::{Channel, destroy_and_wait};
+use super::section::Section;
+use super::{Model, argument, created, require, room_for, status};
+use crate::Status;
+use crate::engine::{Completion, CqConfig, CqId, Handle, Object, Op, Result, State, enter};
+
+pub(super) struct Cq {
+    pub id: CqId,
+    pub context: Handle<Context>,
+    pub model: Model,
+    pub cursor: Section<Cursor>,
+}
+
+impl Object for Cq {
+    type C = ibv_cq_ex;
+    const KIND: &'static str = "cq";
+}
+
+impl Child for Cq {
+    fn release(state: &mut State, this: Handle<Self>) {
+        state.destroy_cq(this.id);
+    }
+}
+
+fn capacity(state: &State, device: usize, wanted: u32) -> Result<u32> {
+    require((1..=state.config.devices[device].max_completions.min(1 << 30)).contains(&wanted))?;
+    Ok(match Model::of(&state.config) {
+        Model::Mlx5 | Model::Rxe => (wanted + 1).next_power_of_two() - 1,
+        _ => wanted,
+    })
+}
+
+pub(super) unsafe fn create(state: &mut State, context: Handle<Context>, attr: &ibv_cq_init_attr_ex) -> Result<Handle<Cq>> {
+    let (device, model) = (context.owner().device(), Model::of(&state.config));
+    let channel = state.check_optional::<Channel>(attr.channel)?;
+    require(channel.is_none_or(|channel| channel.owner().depends_on(context.owner())))?;
+    require(attr.comp_vector < VECTORS as u32)?;
+    let capacity = capacity(state, device, attr.cqe)?;
+    room_for::<Cq>(state, device, state.config.devices[device].max_queues)?;
+    let record = ibv_cq_ex {
+        context: context.public(),
+        channel: attr.channel,
+        cq_context: attr.cq_context,
+        cqe: capacity as c_int,
+        ..Default::default()
+    };
+    let private = Cq { id: CqId::default(), context, model, cursor: Section::default() };
+    let mut cq = state.adopt(device, &[context.owner()], record, private);
+    channel.inspect(|channel| state.add_parent(cq.owner(), channel.owner()));
+    cq.id = state.create_cq(CqConfig {
+        channel: channel.map(|channel| channel.events),
+        events: Some(context.events),
+        overrun_is_fatal: model != Model::Rxe,
+        errors_are_solicited: model != Model::Rxe,
+        ..CqConfig::new(cq.owner(), capacity)
+    });
+    (*cq.c()).handle = cq.owner().serial();
+    Ok(cq)
+}
+
+pub(super) unsafe extern "C" fn ibv_create_cq(
+    context: *mut ibv_context,
+    entries: c_int,
+    cq_context: *mut c_void,
+    channel: *mut ibv_comp_channel,
+    vector: c_int,
+) -> *mut ibv_cq {
+    let (cqe, comp_vector) = (entries as u32, vector as u32);
+    let attr = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
+    created(enter("ibv_create_cq", outer(context), |state, context| create(state, context, &attr)))
+}
+
+pub(super) unsafe extern "C" fn ibv_resize_cq(cq: *mut ibv_cq, entries: c_int) -> c_int {
+    status(enter("ibv_resize_cq", cq.cast(), |state, cq: Handle<Cq>| {
+        let capacity = capacity(state, cq.owner().device(), entries as u32)?;
+        require(state.cqs[cq.id].len() <= capacity as usize)?;
+        (state.cqs[cq.id].config.capacity, (*cq.c()).cqe) = (capacity, capacity as c_int);
+        Ok(())
+    }))
+}
+
+/// Moderation allows a device to delay events, and does not oblige it to.
+pub(super) unsafe extern "C" fn moderate(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c_int {
+    status(enter("ibv_modify_cq", cq.cast(), |state, cq: Handle<Cq>| {
+        require(argument(state, attr)?.attr_mask < ibv_cq_attr_mask::IBV_CQ_ATTR_RESERVED.0)?;
+        if cq.model.has_extras() { Ok(()) } else { Err(libc::EOPNOTSUPP) }
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
+    destroy_and_wait::<Cq>("ibv_destroy_cq", cq.cast(), |_, _| Ok(()))
+}
+
+pub(super) unsafe extern "C" fn request_notification(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+    status(enter("ibv_req_notify_cq", cq.cast(), |state, cq: Handle<Cq>| {
+        state.arm(cq.id, solicited_only != 0);
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, to: *mut ibv_wc) -> c_int {
+    let count = enter("ibv_poll_cq", cq.cast(), |state, cq: Handle<Cq>| {
+        state.begin_poll(cq.id)?;
+        let mut count = 0;
+        while count < room && let Some(completion) = state.pop(cq.id) {
+            argument(state, to)?;
+            to.add(count as usize).write(translate(state, cq.model, &completion));
+            count += 1;
+        }
+        Ok(count)
+    });
+    count.unwrap_or_else(|error| -error)
+}
+
+fn code(model: Model, completion: &Completion) -> Code {
+    let is_receive = completion.is_receive();
+    match completion.status {
+        Status::LocalLength | Status::LocalProtection if model == Model::Rxe && is_receive => Code::IBV_WC_LOC_QP_OP_ERR,
+        Status::LocalProtection | Status::LocalOperation if model == Model::Rxe && !is_receive && !completion.op.fetches() => {
+            Code::IBV_WC_WR_FLUSH_ERR
+        }
+        Status::LocalAccess if model == Model::Rxe => Code::IBV_WC_REM_ACCESS_ERR,
+        Status::RemoteLength if model == Model::Rxe => Code::IBV_WC_REM_OP_ERR,
+        Status::Success => Code::IBV_WC_SUCCESS,
+        Status::Flushed => Code::IBV_WC_WR_FLUSH_ERR,
+        Status::LocalLength => Code::IBV_WC_LOC_LEN_ERR,
+        Status::LocalProtection => Code::IBV_WC_LOC_PROT_ERR,
+        Status::LocalOperation => Code::IBV_WC_LOC_QP_OP_ERR,
+        Status::LocalAccess => Code::IBV_WC_LOC_ACCESS_ERR,
+        Status::WindowBind => Code::IBV_WC_MW_BIND_ERR,
+        Status::RemoteInvalidRequest | Status::RemoteLength => Code::IBV_WC_REM_INV_REQ_ERR,
+        Status::RemoteAccess => Code::IBV_WC_REM_ACCESS_ERR,
+        Status::RemoteOperation => Code::IBV_WC_REM_OP_ERR,
+        Status::RetryExceeded | Status::PeerGone | Status::UnknownSender => Code::IBV_WC_RETRY_EXC_ERR,
+        Status::ReceiverNotReady => Code::IBV_WC_RNR_RETRY_EXC_ERR,
+        Status::Fatal => Code::IBV_WC_FATAL_ERR,
+        Status::Raw(code) => Code(code),
+    }
+}
+
+/// A record whose every field is invalid.
+fn blank(state: &mut State) -> ibv_wc {
+    let mut wc = ibv_wc::default();
+    if state.is_hostile() {
+        let [one, two, three] = [(); 3].map(|()| state.garbage());
+        // Plausible values mislead better than wild ones.
+        wc.opcode = Opcode([0, 1, 2, 128, 129, one as u32][(three % 6) as usize]);
+        (wc.byte_len, wc.__bindgen_anon_1.imm_data) = (one as u32, (one >> 32) as u32);
+        (wc.src_qp, wc.wc_flags) = (two as u32, (two >> 32) as u32);
+        (wc.pkey_index, wc.slid, wc.sl) = ((three >> 16) as u16, (three >> 32) as u16, (three >> 48) as u8);
+    }
+    wc
+}
+
+#[inline]
+pub(super) fn translate(state: &mut State, model: Model, completion: &Completion) -> ibv_wc {
+    let mut wc = blank(state);
+    (wc.wr_id, wc.status, wc.qp_num) = (completion.id, code(model, completion), completion.number);
+    if completion.status != Status::Success {
+        return wc;
+    }
+    wc.wc_flags = 0;
+    wc.opcode = match completion.op {
+        Op::Receive => Opcode::IBV_WC_RECV,
+        Op::ReceiveWrite => Opcode::IBV_WC_RECV_RDMA_WITH_IMM,
+        Op::Send | Op::Nop => Opcode::IBV_WC_SEND,
+        Op::Write => Opcode::IBV_WC_RDMA_WRITE,
+        Op::Read => Opcode::IBV_WC_RDMA_READ,
+        Op::CompareSwap => Opcode::IBV_WC_COMP_SWAP,
+        Op::FetchAdd => Opcode::IBV_WC_FETCH_ADD,
+        Op::Bind => Opcode::IBV_WC_BIND_MW,
+        Op::Invalidate => Opcode::IBV_WC_LOCAL_INV,
+    };
+    let is_receive = completion.is_receive();
+    if is_receive || completion.op.fetches() || model == Model::Rxe {
+        wc.byte_len = completion.length;
+    }
+    if let Some(immediate) = completion.immediate.filter(|_| is_receive || model == Model::Rxe) {
+        (wc.wc_flags, wc.__bindgen_anon_1.imm_data) = (Flag::IBV_WC_WITH_IMM.0, immediate as u32);
+    }
+    if let Some(key) = completion.invalidated {
+        (wc.wc_flags, wc.__bindgen_anon_1.invalidated_rkey) = (Flag::IBV_WC_WITH_INV.0, key);
+    }
+    if is_receive {
+        let origin = Origin::from_token(completion.token);
+        if origin.is_some() || !state.is_hostile() {
+            (wc.src_qp, wc.pkey_index) = (completion.from.number, 0);
+        }
+        if let Some(origin) = origin {
+            (wc.slid, wc.sl) = (origin.lid, origin.service_level);
+        }
+        if model == Model::Rxe || origin.is_some_and(|origin| origin.is_global) {
+            wc.wc_flags |= Flag::IBV_WC_GRH.0;
+        }
+    }
+    wc
+}

@@ -1,0 +1,143 @@
+//! Completion channels and asynchronous events.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use ibv_event_type as Kind;
+use ibverbs_sys::*;
+
+use super::context::{Child, Context, destroy, outer};
+use super::cq::Cq;
+use super::qp::Qp;
+use super::srq::Srq;
+use super::{argument, created, minus_one, status};
+use crate::engine::{Event, EventKind, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible};
+
+pub(super) struct Channel {
+    pub events: EventsId,
+}
+
+impl Object for Channel {
+    type C = ibv_comp_channel;
+    const KIND: &'static str = "channel";
+}
+
+impl Child for Channel {
+    fn release(state: &mut State, this: Handle<Self>) {
+        state.destroy_events(this.events);
+    }
+}
+
+pub(super) unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
+    created(enter("ibv_create_comp_channel", outer(context), |state, context: Handle<Context>| {
+        let device = context.owner().device();
+        state.usable(device)?;
+        let events = state.create_events(None)?;
+        let record = ibv_comp_channel { context: context.public(), fd: state.events_fd(events), refcnt: 0 };
+        Ok(state.adopt(device, &[context.owner()], record, Channel { events }))
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int {
+    status(enter("ibv_destroy_comp_channel", channel, destroy::<Channel>))
+}
+
+pub(super) unsafe extern "C" fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cookie: *mut *mut c_void) -> c_int {
+    let source = enter("ibv_get_cq_event", channel, |state, channel: Handle<Channel>| {
+        argument(state, cq)?;
+        argument(state, cookie)?;
+        Ok((channel.owner().engine(), channel.events))
+    });
+    minus_one(source.and_then(|(engine, events)| {
+        engine.read_event(events, |_, event| {
+            if let Some(queue) = event.object.and_then(Owner::cast::<Cq>) {
+                queue.owner().owe_acknowledgement();
+                (*cq, *cookie) = (queue.c().cast(), (*queue.c()).cq_context);
+            }
+            0
+        })
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_ack_cq_events(cq: *mut ibv_cq, count: c_uint) {
+    enter_infallible("ibv_ack_cq_events", cq.cast(), |state, cq: Handle<Cq>| {
+        (*cq.c()).comp_events_completed = (*cq.c()).comp_events_completed.wrapping_add(count);
+        state.acknowledge(cq.owner(), count);
+    });
+}
+
+fn translate(event: Event) -> ibv_async_event {
+    let (event_type, port) = match event.kind {
+        EventKind::CqOverrun => (Kind::IBV_EVENT_CQ_ERR, 0),
+        EventKind::QueueFatal => (Kind::IBV_EVENT_QP_FATAL, 0),
+        EventKind::QueueAccessError => (Kind::IBV_EVENT_QP_ACCESS_ERR, 0),
+        EventKind::QueueRequestError => (Kind::IBV_EVENT_QP_REQ_ERR, 0),
+        EventKind::Established => (Kind::IBV_EVENT_COMM_EST, 0),
+        EventKind::Drained => (Kind::IBV_EVENT_SQ_DRAINED, 0),
+        EventKind::LastReceive => (Kind::IBV_EVENT_QP_LAST_WQE_REACHED, 0),
+        EventKind::ReceiveLimit => (Kind::IBV_EVENT_SRQ_LIMIT_REACHED, 0),
+        EventKind::PortUp(port) => (Kind::IBV_EVENT_PORT_ACTIVE, port),
+        EventKind::PortDown(port) => (Kind::IBV_EVENT_PORT_ERR, port),
+        _ => (Kind::IBV_EVENT_DEVICE_FATAL, 0),
+    };
+    let mut record = ibv_async_event { event_type, ..Default::default() };
+    match event.object {
+        // The three pointers share their place.
+        Some(object) => record.element.cq = object.c().cast(),
+        None => record.element.port_num = port.into(),
+    }
+    record
+}
+
+pub(super) unsafe extern "C" fn ibv_get_async_event(context: *mut ibv_context, to: *mut ibv_async_event) -> c_int {
+    let source = enter("ibv_get_async_event", outer(context), |state, context: Handle<Context>| {
+        argument(state, to)?;
+        Ok((context.owner().engine(), context.events))
+    });
+    minus_one(source.and_then(|(engine, events)| {
+        engine.read_event(events, |_, event| {
+            event.object.inspect(|object| object.owe_acknowledgement());
+            *to = translate(event);
+            0
+        })
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
+    unsafe fn acknowledge<T: Object>(event: &ibv_async_event) {
+        enter_infallible("ibv_ack_async_event", event.element.cq.cast(), |state, object: Handle<T>| {
+            state.acknowledge(object.owner(), 1);
+        });
+    }
+    let Some(event) = event.as_ref() else { return };
+    match event.event_type {
+        Kind::IBV_EVENT_CQ_ERR => acknowledge::<Cq>(event),
+        Kind::IBV_EVENT_SRQ_ERR | Kind::IBV_EVENT_SRQ_LIMIT_REACHED => acknowledge::<Srq>(event),
+        Kind::IBV_EVENT_QP_FATAL
+        | Kind::IBV_EVENT_QP_REQ_ERR
+        | Kind::IBV_EVENT_QP_ACCESS_ERR
+        | Kind::IBV_EVENT_COMM_EST
+        | Kind::IBV_EVENT_SQ_DRAINED
+        | Kind::IBV_EVENT_QP_LAST_WQE_REACHED => acknowledge::<Qp>(event),
+        _ => {}
+    }
+}
+
+/// Destroys an object that can have events, and then waits until the fetched ones are acknowledged.
+pub(super) unsafe fn destroy_and_wait<T: Child>(name: &'static str, pointer: *mut T::C, check: fn(&mut State, Handle<T>) -> Result<()>) -> c_int {
+    let owing = enter(name, pointer, |state, object: Handle<T>| {
+        check(state, object)?;
+        state.ensure_unused(object.owner())?;
+        T::release(state, object);
+        let owes = object.owner().unacknowledged() > 0;
+        if !owes {
+            state.retire(object.owner());
+        }
+        Ok(owes.then_some(object.owner()))
+    });
+    status(owing.map(|owing| {
+        if let Some(object) = owing {
+            object.await_acknowledgements(name);
+            object.engine().lock().retire(object);
+        }
+    }))
+}

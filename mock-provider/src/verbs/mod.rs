@@ -1,0 +1,142 @@
+//! The libibverbs face.
+
+// Every C function here has the contract of its namesake: its pointers are valid or null, and its
+// handles came from this library. That one argument covers the `unsafe` in their bodies.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+mod address;
+mod builder;
+mod context;
+mod cq;
+mod cq_ex;
+mod events;
+mod memory;
+mod modify;
+mod post;
+mod qp;
+mod query;
+mod section;
+mod srq;
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use ibverbs_sys::{Functions, Library, errno, ibv_qp};
+
+use crate::builder::Config;
+use crate::engine::{Engine, Handle, Object, Result, State};
+use crate::{Fabric, Profile};
+
+impl Fabric {
+    /// A libibverbs whose devices are this fabric's: `mock0`, `mock1` and so on.
+    pub fn verbs(&self) -> Library {
+        self.verbs.get_or_init(|| library(self.engine.clone())).clone()
+    }
+}
+
+pub(crate) fn library(engine: Arc<Engine>) -> Library {
+    let mut table = Functions::default();
+    macro_rules! fill {
+        ($($module:ident: $($name:ident)*;)*) => { $($(table.$name = Some($module::$name);)*)* };
+    }
+    table.ibv_get_device_list = Some(context::ibv_get_device_list(&engine));
+    table.ibv_fork_init = Some(memory::ibv_fork_init(&engine));
+    fill! {
+        context: ibv_free_device_list ibv_get_device_name ibv_get_device_index ibv_get_device_guid
+            ibv_open_device ibv_close_device;
+        query: ibv_query_device ibv_query_port ibv_query_gid _ibv_query_gid_ex _ibv_query_gid_table
+            ibv_query_pkey ibv_get_pkey_index;
+        memory: ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_reg_mr_iova ibv_reg_mr_iova2
+            ibv_reg_dmabuf_mr ibv_rereg_mr ibv_dereg_mr ibv_is_fork_initialized;
+        events: ibv_create_comp_channel ibv_destroy_comp_channel ibv_get_cq_event ibv_ack_cq_events
+            ibv_get_async_event ibv_ack_async_event;
+        cq: ibv_create_cq ibv_resize_cq ibv_destroy_cq;
+        srq: ibv_create_srq ibv_modify_srq ibv_query_srq ibv_destroy_srq;
+        qp: ibv_create_qp ibv_destroy_qp ibv_qp_to_qp_ex ibv_attach_mcast ibv_detach_mcast
+            ibv_query_qp_data_in_order;
+        modify: ibv_modify_qp ibv_query_qp;
+        address: ibv_create_ah ibv_destroy_ah ibv_init_ah_from_wc ibv_create_ah_from_wc;
+    }
+    // SAFETY: each function behaves as its namesake while the engine lives.
+    unsafe { Library::from_functions(table, engine) }.expect("every required function is there")
+}
+
+/// The queue pair of this process that has a number.
+pub(crate) fn find_queue_pair(state: &State, device: usize, number: u32) -> Option<*mut ibv_qp> {
+    let owner = state.queues[state.find_queue(number)?].config.owner;
+    Some(owner.cast::<qp::Qp>().filter(|_| owner.device() == device)?.c().cast())
+}
+
+/// The device that is imitated.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Model {
+    Strict,
+    Mlx5,
+    Rxe,
+    Iwarp,
+}
+
+impl Model {
+    fn of(config: &Config) -> Self {
+        match config.profile_among(&[Profile::Mlx5, Profile::Rxe, Profile::Iwarp]) {
+            Profile::Mlx5 => Self::Mlx5,
+            Profile::Rxe => Self::Rxe,
+            Profile::Iwarp => Self::Iwarp,
+            _ => Self::Strict,
+        }
+    }
+
+    /// How many requests a queue holds when `wanted` were asked for.
+    fn queue_depth(self, wanted: u32) -> u32 {
+        match self {
+            Self::Rxe => (wanted + 1).next_power_of_two() - 1,
+            Self::Mlx5 if wanted > 0 => wanted.next_power_of_two(),
+            _ => wanted,
+        }
+    }
+
+    /// Timestamps, on-demand paging and dmabuf.
+    fn has_extras(self) -> bool {
+        matches!(self, Self::Strict | Self::Mlx5)
+    }
+}
+
+/// The convention of calls that make an object: null, and `errno`.
+fn created<T: Object, C>(result: Result<Handle<T>>) -> *mut C {
+    result.map_or_else(
+        |error| {
+            errno::set(error);
+            null_mut()
+        },
+        |handle| handle.c().cast(),
+    )
+}
+
+/// The convention of most calls: a positive `errno`, which is also set.
+fn status(result: Result<()>) -> c_int {
+    result.inspect_err(|&error| errno::set(error)).err().unwrap_or(0)
+}
+
+/// The convention of the oldest calls: -1, and `errno`.
+fn minus_one(result: Result<c_int>) -> c_int {
+    result.inspect_err(|&error| errno::set(error)).unwrap_or(-1)
+}
+
+/// `EINVAL` unless the arguments are valid.
+#[inline]
+fn require(valid: bool) -> Result<()> {
+    if valid { Ok(()) } else { Err(libc::EINVAL) }
+}
+
+/// Checks that a device can make one more object of a type.
+fn room_for<T: Object>(state: &State, device: usize, limit: u32) -> Result<()> {
+    state.usable(device)?;
+    if state.population::<T>(device) < limit { Ok(()) } else { Err(libc::ENOMEM) }
+}
+
+/// An argument that the real library dereferences without a check.
+#[inline]
+unsafe fn argument<'a, T>(state: &mut State, pointer: *mut T) -> Result<&'a mut T> {
+    pointer.as_mut().ok_or_else(|| state.crash("an argument is null"))
+}

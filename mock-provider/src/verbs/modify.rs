@@ -1,0 +1,194 @@
+//! A queue pair's state machine and attributes.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use ibv_qp_attr_mask as Mask;
+use ibv_qp_state as Phase;
+use ibv_qp_type as Type;
+use ibverbs_sys::*;
+
+use super::address::Path;
+use super::memory::access;
+use super::qp::Qp;
+use super::{Model, argument, query, require, status};
+use crate::engine::{Address, Handle, QueueState, Result, Retry, Route, State, enter};
+
+const STATES: [(Phase, QueueState); 7] = [
+    (Phase::IBV_QPS_RESET, QueueState::Reset),
+    (Phase::IBV_QPS_INIT, QueueState::Idle),
+    (Phase::IBV_QPS_RTR, QueueState::Receiving),
+    (Phase::IBV_QPS_RTS, QueueState::Ready),
+    (Phase::IBV_QPS_SQD, QueueState::Paused),
+    (Phase::IBV_QPS_SQE, QueueState::SendError),
+    (Phase::IBV_QPS_ERR, QueueState::Error),
+];
+
+const SEQUENCE_BITS: u32 = 0xff_ffff;
+
+macro_rules! mask {
+    ($($name:ident)*) => { 0 $(| Mask::$name.0)* };
+}
+
+/// The attributes that a transition needs and those that it allows, if it is legal.
+fn rules(kind: Type, from: QueueState, to: QueueState) -> Option<(u32, u32)> {
+    use QueueState::*;
+    let (required, optional) = match (from, to) {
+        (_, Reset | Error) => (0, 0),
+        (Reset, Idle) => (mask!(IBV_QP_PKEY_INDEX IBV_QP_PORT IBV_QP_QKEY IBV_QP_ACCESS_FLAGS), 0),
+        (Idle, Idle) => (0, mask!(IBV_QP_PKEY_INDEX IBV_QP_PORT IBV_QP_QKEY IBV_QP_ACCESS_FLAGS)),
+        (Idle, Receiving) => (
+            mask!(IBV_QP_AV IBV_QP_PATH_MTU IBV_QP_DEST_QPN IBV_QP_RQ_PSN IBV_QP_MAX_DEST_RD_ATOMIC IBV_QP_MIN_RNR_TIMER),
+            mask!(IBV_QP_ALT_PATH IBV_QP_ACCESS_FLAGS IBV_QP_PKEY_INDEX IBV_QP_QKEY),
+        ),
+        (Receiving | Ready | Paused, Ready) => (
+            if from == Receiving {
+                mask!(IBV_QP_SQ_PSN IBV_QP_TIMEOUT IBV_QP_RETRY_CNT IBV_QP_RNR_RETRY IBV_QP_MAX_QP_RD_ATOMIC)
+            } else {
+                0
+            },
+            mask!(IBV_QP_CUR_STATE IBV_QP_QKEY IBV_QP_ALT_PATH IBV_QP_ACCESS_FLAGS IBV_QP_MIN_RNR_TIMER IBV_QP_PATH_MIG_STATE),
+        ),
+        (Ready, Paused) => (0, mask!(IBV_QP_EN_SQD_ASYNC_NOTIFY)),
+        (Paused, Paused) => (
+            0,
+            mask!(IBV_QP_PKEY_INDEX IBV_QP_QKEY IBV_QP_AV IBV_QP_ALT_PATH IBV_QP_ACCESS_FLAGS IBV_QP_PATH_MIG_STATE
+                IBV_QP_TIMEOUT IBV_QP_RETRY_CNT IBV_QP_RNR_RETRY IBV_QP_MAX_QP_RD_ATOMIC IBV_QP_MAX_DEST_RD_ATOMIC
+                IBV_QP_MIN_RNR_TIMER) | if kind == Type::IBV_QPT_RC { mask!(IBV_QP_PORT) } else { 0 },
+        ),
+        (SendError, Ready) => (0, mask!(IBV_QP_CUR_STATE IBV_QP_QKEY IBV_QP_ACCESS_FLAGS)),
+        _ => return None,
+    };
+    let reliable = mask!(IBV_QP_TIMEOUT IBV_QP_RETRY_CNT IBV_QP_RNR_RETRY IBV_QP_MIN_RNR_TIMER IBV_QP_MAX_QP_RD_ATOMIC IBV_QP_MAX_DEST_RD_ATOMIC);
+    let connected = mask!(IBV_QP_ACCESS_FLAGS IBV_QP_AV IBV_QP_PATH_MTU IBV_QP_DEST_QPN IBV_QP_RQ_PSN IBV_QP_ALT_PATH IBV_QP_PATH_MIG_STATE);
+    let foreign = match kind {
+        Type::IBV_QPT_RC => mask!(IBV_QP_QKEY),
+        Type::IBV_QPT_UC => mask!(IBV_QP_QKEY) | reliable,
+        _ => connected | reliable,
+    };
+    Some((required & !foreign, optional & !foreign | mask!(IBV_QP_STATE)))
+}
+
+/// `old` with the fields of `new` that the mask selects.
+fn merge(mut old: ibv_qp_attr, new: &ibv_qp_attr, mask: u32) -> ibv_qp_attr {
+    macro_rules! copy {
+        ($($bit:ident: $($field:ident)*;)*) => { $(if mask & Mask::$bit.0 != 0 { $(old.$field = new.$field;)* })* };
+    }
+    copy! {
+        IBV_QP_ACCESS_FLAGS: qp_access_flags;
+        IBV_QP_PKEY_INDEX: pkey_index;
+        IBV_QP_PORT: port_num;
+        IBV_QP_QKEY: qkey;
+        IBV_QP_AV: ah_attr;
+        IBV_QP_PATH_MTU: path_mtu;
+        IBV_QP_TIMEOUT: timeout;
+        IBV_QP_RETRY_CNT: retry_cnt;
+        IBV_QP_RNR_RETRY: rnr_retry;
+        IBV_QP_RQ_PSN: rq_psn;
+        IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic;
+        IBV_QP_ALT_PATH: alt_ah_attr alt_pkey_index alt_port_num alt_timeout;
+        IBV_QP_MIN_RNR_TIMER: min_rnr_timer;
+        IBV_QP_SQ_PSN: sq_psn;
+        IBV_QP_MAX_DEST_RD_ATOMIC: max_dest_rd_atomic;
+        IBV_QP_PATH_MIG_STATE: path_mig_state;
+        IBV_QP_DEST_QPN: dest_qp_num;
+    }
+    (old.rq_psn, old.sq_psn) = (old.rq_psn & SEQUENCE_BITS, old.sq_psn & SEQUENCE_BITS);
+    old
+}
+
+/// The wait that a `min_rnr_timer` code stands for. From code 2 on, every second step doubles it.
+fn not_ready_delay(code: u8) -> Duration {
+    Duration::from_micros(match code {
+        0 => 655_360,
+        1 => 10,
+        _ => (20 + 10 * u64::from(code % 2)) << (code / 2 - 1),
+    })
+}
+
+fn retry(model: Model, attr: &ibv_qp_attr) -> Retry {
+    Retry {
+        timeout: (attr.timeout > 0).then(|| Duration::from_nanos(4096 << attr.timeout)),
+        count: (model != Model::Rxe || attr.retry_cnt < 7).then_some(attr.retry_cnt),
+        not_ready_count: if model == Model::Iwarp { Some(0) } else { (attr.rnr_retry < 7).then_some(attr.rnr_retry) },
+        not_ready_delay: not_ready_delay(attr.min_rnr_timer),
+    }
+}
+
+/// Checks the attributes that a queue pair would have, and puts them into effect.
+unsafe fn configure(state: &mut State, qp: Handle<Qp>, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
+    let device = qp.owner().device();
+    let port_mtu = query::port(state, device, attr.port_num.into())?.mtu;
+    let reads = state.config.devices[device].max_read_depth;
+    require(attr.pkey_index == 0 && attr.max_rd_atomic.max(attr.max_dest_rd_atomic) <= reads)?;
+    require(attr.timeout < 32 && attr.min_rnr_timer < 32 && attr.retry_cnt < 8 && attr.rnr_retry < 8)?;
+    require(attr.dest_qp_num <= SEQUENCE_BITS)?;
+    if mask & mask!(IBV_QP_PATH_MTU) != 0 {
+        require((1..=5).contains(&attr.path_mtu.0) && 128 << attr.path_mtu.0 <= port_mtu)?;
+    }
+    let path = (mask & mask!(IBV_QP_AV) != 0).then(|| Path::resolve(state, device, &attr.ah_attr)).transpose()?;
+
+    let config = &mut state.queues[qp.id].config;
+    config.port = attr.port_num;
+    config.mtu = if attr.path_mtu.0 == 0 { port_mtu } else { 128 << attr.path_mtu.0 };
+    config.retry = retry(qp.model, attr);
+    config.may_fetch = attr.max_rd_atomic > 0;
+    let fetches = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
+    config.serves = access(attr.qp_access_flags & if attr.max_dest_rd_atomic == 0 { !fetches.0 } else { !0 });
+    // A reliable connection carries nothing unless both ends start from the same sequence number.
+    config.secret = match qp.kind {
+        Type::IBV_QPT_RC => Some(attr.rq_psn),
+        Type::IBV_QPT_UD => Some(attr.qkey),
+        _ => None,
+    };
+    let device = path.map(|path| path.device).or(config.peer.map(|peer| peer.to.device));
+    config.peer = device.map(|device| Route { to: Address { device, number: attr.dest_qp_num }, secret: attr.sq_psn });
+    Ok(())
+}
+
+pub(super) unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, new: *mut ibv_qp_attr, mask: c_int) -> c_int {
+    let mask = mask as u32;
+    status(enter("ibv_modify_qp", qp.cast(), |state, mut qp: Handle<Qp>| {
+        let (new, from) = (argument(state, new)?, state.queues[qp.id].state());
+        let named = |phase: Phase| STATES.iter().find(|it| it.0 == phase).map(|it| it.1).ok_or(libc::EINVAL);
+        let changes_state = mask & mask!(IBV_QP_STATE) != 0;
+        let to = if changes_state { named(new.qp_state)? } else { from };
+        let (required, optional) = rules(qp.kind, from, to).ok_or(libc::EINVAL)?;
+        require(mask & required == required && mask & !(required | optional) == 0)?;
+        require(mask & mask!(IBV_QP_CUR_STATE) == 0 || named(new.cur_qp_state)? == from)?;
+        if to == QueueState::Reset {
+            qp.purge_completions(state);
+            (qp.attr, state.queues[qp.id].config.peer) = (ibv_qp_attr::default(), None);
+        } else if to != QueueState::Error {
+            state.usable(qp.owner().device())?;
+            let attr = merge(qp.attr, new, mask);
+            configure(state, qp, &attr, mask)?;
+            qp.attr = attr;
+        }
+        // Only Soft-RoCE is known to announce the last receive a second time.
+        if to != from || (to == QueueState::Error && qp.model == Model::Rxe) {
+            state.set_state(qp.id, to);
+        }
+        if mask & mask!(IBV_QP_EN_SQD_ASYNC_NOTIFY) != 0 && new.en_sqd_async_notify != 0 {
+            state.announce_drained(qp.id);
+        }
+        if changes_state {
+            (*qp.c()).qp_base.state = new.qp_state;
+        }
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int, init: *mut ibv_qp_init_attr) -> c_int {
+    status(enter("ibv_query_qp", qp.cast(), |state, qp: Handle<Qp>| {
+        let (attr, init, queue) = (argument(state, attr)?, argument(state, init)?, &state.queues[qp.id]);
+        let phase = STATES.iter().find(|it| it.1 == queue.state()).map_or(Phase::IBV_QPS_UNKNOWN, |it| it.0);
+        let sq_draining = (queue.state() == QueueState::Paused && queue.started() > 0).into();
+        *attr = ibv_qp_attr { qp_state: phase, cur_qp_state: phase, cap: qp.init.cap, sq_draining, ..qp.attr };
+        *init = qp.init;
+        if mask as u32 & mask!(IBV_QP_STATE) != 0 {
+            (*qp.c()).qp_base.state = phase;
+        }
+        Ok(())
+    }))
+}

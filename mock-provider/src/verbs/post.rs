@@ -1,0 +1,298 @@
+//! Posting lists of requests.
+
+use std::ffi::c_int;
+
+use ibv_qp_type as Type;
+use ibv_send_flags as Flag;
+use ibv_wr_opcode as Opcode;
+use ibverbs_sys::*;
+
+use super::address::Ah;
+use super::memory::{Mr, Window, access};
+use super::qp::Qp;
+use super::srq::Srq;
+use super::{Model, argument, require};
+use crate::engine::{Access, Address, Binding, Handle, Op, QueueState, Receive, ReceiveId, Request, Result, Route, Sge, State, enter, span};
+use crate::{Rule, Status};
+
+const MULTICAST_QPN: u32 = 0xff_ffff;
+
+#[inline]
+pub(super) unsafe fn elements<'a>(state: &mut State, list: *mut ibv_sge, count: c_int) -> Result<&'a [ibv_sge]> {
+    match usize::try_from(count) {
+        Ok(0) => Ok(&[]),
+        Ok(count) => argument(state, list).map(|_| std::slice::from_raw_parts(list, count)),
+        Err(_) => Err(libc::EINVAL),
+    }
+}
+
+#[inline]
+fn sge(element: &ibv_sge) -> Sge {
+    Sge { address: element.addr, length: element.length, key: element.lkey }
+}
+
+/// Runs `post` on each request of a list until one is refused, and points `at` to that one.
+#[inline]
+unsafe fn each<W>(mut request: *mut W, at: &mut *mut W, next: fn(&W) -> *mut W, mut post: impl FnMut(&W) -> Result<()>) -> Result<()> {
+    while let Some(current) = request.as_ref() {
+        *at = request;
+        post(current)?;
+        request = next(current);
+    }
+    Ok(())
+}
+
+/// The convention of posts: a positive `errno`, which is not set, and the refused request.
+#[inline]
+unsafe fn report<W>(result: Result<()>, refused: *mut W, bad: *mut *mut W) -> c_int {
+    result.inspect_err(|_| bad.as_mut().into_iter().for_each(|bad| *bad = refused)).err().unwrap_or(0)
+}
+
+/// A refusal would write through a null `bad_wr`.
+#[inline]
+fn check_bad<W>(state: &mut State, result: Result<()>, bad: *mut *mut W) -> Result<()> {
+    if result.is_err() && bad.is_null() {
+        state.crash("a request was refused, and bad_wr is null");
+    }
+    result
+}
+
+/// A request that passed the checks that a driver makes. Its inline bytes are in [`Qp::inline`].
+pub(super) struct Checked<'a> {
+    request: Request,
+    buffers: &'a [ibv_sge],
+}
+
+impl Checked<'_> {
+    #[inline]
+    pub fn enqueue(&self, state: &mut State, qp: Handle<Qp>) {
+        state.enqueue(qp.id, &self.request, &qp.inline, self.buffers.iter().map(sge));
+    }
+}
+
+#[inline]
+pub(super) unsafe fn check<'a>(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr) -> Result<Checked<'a>> {
+    let has = |flag: Flag| wr.send_flags & flag.0 != 0;
+    let too_much = if qp.model == Model::Mlx5 { libc::ENOMEM } else { libc::EINVAL };
+    if wr.num_sge as u32 > qp.init.cap.max_send_sge {
+        return Err(too_much);
+    }
+    let mut buffers = elements(state, wr.sg_list, wr.num_sge)?;
+    let length: u64 = buffers.iter().map(|it| u64::from(it.length)).sum();
+    let mut request = Request {
+        id: wr.wr_id,
+        signaled: has(Flag::IBV_SEND_SIGNALED) || qp.init.sq_sig_all != 0,
+        solicited: has(Flag::IBV_SEND_SOLICITED),
+        fence: has(Flag::IBV_SEND_FENCE),
+        outcome: (length > qp.max_message.into()).then_some(Status::LocalLength),
+        ..Request::default()
+    };
+    qp.inline.clear();
+    operation(state, qp, wr, length, &mut request)?;
+    if qp.kind == Type::IBV_QPT_UD {
+        address(state, qp, wr, length, &mut request)?;
+    }
+    if matches!(request.op, Op::Bind | Op::Invalidate) {
+        buffers = &[];
+    } else if has(Flag::IBV_SEND_INLINE) && !request.op.fetches() {
+        if length > qp.init.cap.max_inline_data.into() {
+            return Err(too_much);
+        }
+        for buffer in std::mem::take(&mut buffers).iter().filter(|it| it.length > 0) {
+            if buffer.addr == 0 || state.is_device_memory(buffer.addr as usize) {
+                return Err(state.crash("the CPU cannot read this inline data"));
+            }
+            span::append_raw(buffer.addr as *const u8, buffer.length as usize, &mut qp.inline);
+        }
+    } else if qp.model == Model::Iwarp && request.op == Op::Read {
+        // iWARP answers a read with a write, to one buffer.
+        require(buffers.len() <= 1)?;
+        let is_open = |it: &ibv_sge| state.region(it.lkey).is_some_and(|it| it.access.contains(Access::REMOTE_WRITE));
+        request.outcome = request.outcome.or((!buffers.iter().all(is_open)).then_some(Status::LocalProtection));
+    }
+    Ok(Checked { request, buffers })
+}
+
+/// Fills in what depends on the opcode.
+#[inline]
+unsafe fn operation(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, length: u64, request: &mut Request) -> Result<()> {
+    // The immediate and the key to invalidate share their place.
+    let word = wr.__bindgen_anon_1.imm_data;
+    request.op = match wr.opcode {
+        Opcode::IBV_WR_SEND | Opcode::IBV_WR_SEND_WITH_IMM | Opcode::IBV_WR_SEND_WITH_INV => Op::Send,
+        Opcode::IBV_WR_RDMA_WRITE | Opcode::IBV_WR_RDMA_WRITE_WITH_IMM => Op::Write,
+        Opcode::IBV_WR_RDMA_READ => Op::Read,
+        Opcode::IBV_WR_ATOMIC_CMP_AND_SWP => Op::CompareSwap,
+        Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD => Op::FetchAdd,
+        Opcode::IBV_WR_LOCAL_INV => Op::Invalidate,
+        Opcode::IBV_WR_BIND_MW => Op::Bind,
+        _ => return Err(libc::EINVAL),
+    };
+    if matches!(wr.opcode, Opcode::IBV_WR_SEND_WITH_IMM | Opcode::IBV_WR_RDMA_WRITE_WITH_IMM) {
+        require(qp.model != Model::Iwarp)?;
+        request.immediate = Some(word.into());
+    }
+    request.invalidate = wr.opcode == Opcode::IBV_WR_SEND_WITH_INV;
+    match request.op {
+        Op::Write | Op::Read => (request.remote_address, request.key) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey),
+        Op::CompareSwap | Op::FetchAdd => {
+            let atomic = wr.wr.atomic;
+            require(qp.model != Model::Iwarp)?;
+            require(qp.model != Model::Rxe || (length >= 8 && atomic.remote_addr.is_multiple_of(8)))?;
+            (request.remote_address, request.key) = (atomic.remote_addr, atomic.rkey);
+            request.outcome = (length != 8).then_some(Status::LocalLength);
+            qp.inline.extend([atomic.compare_add, atomic.swap].map(u64::to_ne_bytes).as_flattened());
+        }
+        Op::Bind => {
+            let bind = wr.__bindgen_anon_2.bind_mw;
+            request.binding = binding(state, bind.mw, bind.rkey, &bind.bind_info)?;
+        }
+        _ => request.key = word,
+    }
+    let allowed = match qp.kind {
+        Type::IBV_QPT_RC => true,
+        Type::IBV_QPT_UC => !request.op.fetches(),
+        _ => request.op == Op::Send && !request.invalidate,
+    };
+    if !allowed {
+        require(qp.model == Model::Rxe)?;
+        request.outcome = Some(Status::LocalOperation);
+    }
+    Ok(())
+}
+
+unsafe fn binding(state: &mut State, window: *mut ibv_mw, key: u32, info: &ibv_mw_bind_info) -> Result<Binding> {
+    let window = state.check::<Window>(window)?;
+    let region = state.check_optional::<Mr>(info.mr)?;
+    Ok(Binding {
+        // A device takes only the low byte from the program.
+        key: window.key & !0xff | key & 0xff,
+        region: region.map_or(0, |region| region.key),
+        address: info.addr,
+        length: info.length,
+        access: access(info.mw_access_flags & u32::from(Access::REMOTE.0)),
+        zero_based: window.is_type_2 && info.mw_access_flags & ibv_access_flags::IBV_ACCESS_ZERO_BASED.0 != 0,
+    })
+}
+
+/// Fills in a datagram's destination and header.
+unsafe fn address(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, length: u64, request: &mut Request) -> Result<()> {
+    if request.op != Op::Send {
+        return Ok(());
+    }
+    let target = wr.wr.ud;
+    let mut ah = state.check::<Ah>(target.ah)?;
+    ah.user = qp.id;
+    // A key with its top bit set stands for the queue pair's own.
+    let secret = if target.remote_qkey >> 31 == 1 { qp.attr.qkey } else { target.remote_qkey };
+    request.route = Some(Route { to: Address { device: ah.path.device, number: target.remote_qpn }, secret });
+    request.group = ah.path.group.filter(|_| target.remote_qpn == MULTICAST_QPN);
+    (request.user, request.token) = (ah.owner().serial().into(), ah.path.origin.token());
+    if length > state.queues[qp.id].config.mtu.into() {
+        request.outcome = Some(if qp.model == Model::Rxe { Status::Success } else { Status::LocalLength });
+    } else if ah.pd != qp.pd {
+        request.outcome = Some(Status::LocalOperation);
+    }
+    qp.inline.extend(ah.path.header(length));
+    Ok(())
+}
+
+/// Whether it is too early to send. Soft-RoCE queues the requests and complains afterwards.
+#[inline]
+pub(super) fn is_early(state: &State, qp: Handle<Qp>) -> bool {
+    matches!(state.queues[qp.id].state(), QueueState::Reset | QueueState::Idle | QueueState::Receiving)
+}
+
+#[inline]
+unsafe fn send_list(state: &mut State, qp: Handle<Qp>, list: *mut ibv_send_wr, refused: &mut *mut ibv_send_wr) -> Result<()> {
+    let early = is_early(state, qp);
+    if early && qp.model != Model::Rxe {
+        return Err(if qp.model == Model::Mlx5 { libc::ENOMEM } else { libc::EINVAL });
+    }
+    let result = each(list, refused, |wr| wr.next, |wr| {
+        let checked = check(state, qp, wr)?;
+        state.admit(qp.id, 1).inspect_err(|_| note_wedge(state, qp))?;
+        checked.enqueue(state, qp);
+        Ok(())
+    });
+    if early && result.is_ok() {
+        *refused = std::ptr::null_mut();
+        return Err(libc::EINVAL);
+    }
+    state.kick(qp.id);
+    result
+}
+
+#[cold]
+pub(super) fn note_wedge(state: &mut State, qp: Handle<Qp>) {
+    if state.queues[qp.id].is_wedged() {
+        state.violation(Rule::Hang, qp, "unsignalled requests fill the send queue, so no slot will ever be free");
+    }
+}
+
+pub(super) unsafe extern "C" fn post_send(qp: *mut ibv_qp, list: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> c_int {
+    let mut refused = list;
+    let result = enter("ibv_post_send", qp.cast(), |state, qp| {
+        let result = send_list(state, qp, list, &mut refused);
+        check_bad(state, result, bad)
+    });
+    report(result, refused, bad)
+}
+
+pub(super) unsafe extern "C" fn bind_window(qp: *mut ibv_qp, window: *mut ibv_mw, bind: *mut ibv_mw_bind) -> c_int {
+    let result = enter("ibv_bind_mw", qp.cast(), |state, qp: Handle<Qp>| {
+        let (bind, window) = (argument(state, bind)?, state.check::<Window>(window)?.c());
+        let mut wr = ibv_send_wr { wr_id: bind.wr_id, opcode: Opcode::IBV_WR_BIND_MW, send_flags: bind.send_flags, ..Default::default() };
+        let rkey = ibv_inc_rkey((*window).rkey);
+        let fields = &mut wr.__bindgen_anon_2.bind_mw;
+        (fields.mw, fields.rkey, fields.bind_info) = (window, rkey, bind.bind_info);
+        send_list(state, qp, &mut wr, &mut std::ptr::null_mut())?;
+        (*window).rkey = rkey;
+        Ok(())
+    });
+    result.err().unwrap_or(0)
+}
+
+#[inline]
+unsafe fn receive_one(state: &mut State, queue: ReceiveId, max_sge: u32, wr: &ibv_recv_wr, convert: impl Fn(&ibv_sge) -> Sge) -> Result<()> {
+    if state.receives[queue].is_full() {
+        return Err(libc::ENOMEM);
+    }
+    require(wr.num_sge as u32 <= max_sge)?;
+    let buffers = elements(state, wr.sg_list, wr.num_sge)?;
+    state.post_receive(queue, Receive { id: wr.wr_id, ..Receive::default() }, buffers.iter().map(convert));
+    Ok(())
+}
+
+pub(super) unsafe extern "C" fn post_receive(qp: *mut ibv_qp, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
+    let mut refused = list;
+    let result = enter("ibv_post_recv", qp.cast(), |state, qp: Handle<Qp>| {
+        let (phase, receives) = (state.queues[qp.id].state(), state.queues[qp.id].config.receives);
+        if phase == QueueState::Reset || !qp.init.srq.is_null() {
+            if qp.model == Model::Rxe {
+                refused = std::ptr::null_mut();
+            }
+            return check_bad(state, Err(libc::EINVAL), bad);
+        }
+        let result = each(list, &mut refused, |wr| wr.next, |wr| receive_one(state, receives, qp.init.cap.max_recv_sge, wr, sge));
+        if phase == QueueState::Error && qp.model != Model::Rxe {
+            state.kick(qp.id);
+        }
+        check_bad(state, result, bad)
+    });
+    report(result, refused, bad)
+}
+
+pub(super) unsafe extern "C" fn post_shared_receive(srq: *mut ibv_srq, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
+    let mut refused = list;
+    let result = enter("ibv_post_srq_recv", srq, |state, srq: Handle<Srq>| {
+        // mlx5 passes an empty element on to hardware for which 0 means 2 GiB.
+        let convert = |element: &ibv_sge| match element.length {
+            0 if srq.model != Model::Rxe => Sge { length: 1 << 31, ..sge(element) },
+            _ => sge(element),
+        };
+        let result = each(list, &mut refused, |wr| wr.next, |wr| receive_one(state, srq.id, srq.max_sge, wr, convert));
+        check_bad(state, result, bad)
+    });
+    report(result, refused, bad)
+}

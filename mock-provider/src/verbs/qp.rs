@@ -1,0 +1,223 @@
+//! Creating and destroying queue pairs, and multicast.
+
+use std::ffi::c_int;
+use std::net::Ipv6Addr;
+use std::ptr::null_mut;
+
+use ibv_qp_init_attr_mask as Mask;
+use ibv_qp_type as Type;
+use ibverbs_sys::*;
+
+use super::builder::{self, Batch};
+use super::context::{Child, Context, outer};
+use super::cq::Cq;
+use super::events::destroy_and_wait;
+use super::memory::Pd;
+use super::section::Section;
+use super::srq::Srq;
+use super::{Model, argument, created, require, room_for, status};
+use crate::Rule;
+use crate::engine::{Access, Handle, Object, OnError, QueueConfig, QueueId, QueueState, ReceiveConfig, Result, State, enter, enter_infallible};
+
+pub(super) struct Qp {
+    pub id: QueueId,
+    pub kind: Type,
+    pub model: Model,
+    pub pd: Handle<Pd>,
+    pub init: ibv_qp_init_attr,
+    /// Everything that `ibv_modify_qp` has set.
+    pub attr: ibv_qp_attr,
+    pub max_message: u32,
+    pub groups: Vec<u128>,
+    pub is_extended: bool,
+    /// The inline bytes of the request being posted.
+    pub inline: Vec<u8>,
+    pub batch: Section<Batch>,
+}
+
+impl Object for Qp {
+    type C = ibv_qp_ex;
+    const KIND: &'static str = "qp";
+}
+
+impl Child for Qp {
+    fn release(state: &mut State, this: Handle<Self>) {
+        let Some(queue) = state.queues.get(this.id) else { return };
+        let receives = queue.config.receives;
+        this.purge_completions(state);
+        state.destroy_queue(this.id);
+        if this.init.srq.is_null() {
+            state.destroy_receive_queue(receives);
+        }
+    }
+}
+
+impl Qp {
+    /// On a reset or a destruction, some drivers remove the completions that were not polled.
+    pub fn purge_completions(&self, state: &mut State) {
+        if self.model == Model::Mlx5 || (self.model == Model::Strict && state.hostile_chance(2)) {
+            let config = &state.queues[self.id].config;
+            for cq in [config.send_cq, config.receive_cq] {
+                state.purge(cq, |completion| completion.queue == self.id);
+            }
+        }
+    }
+}
+
+/// Checks the sizes that were asked for, and gives the real ones.
+fn capacities(state: &State, device: usize, init: &ibv_qp_init_attr) -> Result<ibv_qp_cap> {
+    let (limits, model, mut cap) = (&state.config.devices[device], Model::of(&state.config), init.cap);
+    if !init.srq.is_null() {
+        (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
+    }
+    require(cap.max_send_wr.max(cap.max_recv_wr) <= limits.max_queue_depth)?;
+    require(cap.max_send_sge.max(cap.max_recv_sge) <= limits.max_sge && cap.max_inline_data <= limits.max_inline)?;
+    (cap.max_send_wr, cap.max_recv_wr) = (model.queue_depth(cap.max_send_wr), model.queue_depth(cap.max_recv_wr));
+    Ok(cap)
+}
+
+unsafe fn create(state: &mut State, pd: Handle<Pd>, init: &mut ibv_qp_init_attr) -> Result<Handle<Qp>> {
+    let (device, model, kind) = (pd.owner().device(), Model::of(&state.config), init.qp_type);
+    match kind {
+        Type::IBV_QPT_RC => {}
+        Type::IBV_QPT_UC | Type::IBV_QPT_UD if model == Model::Iwarp => return Err(libc::EOPNOTSUPP),
+        Type::IBV_QPT_UC | Type::IBV_QPT_UD => {}
+        _ => return Err(state.unsupported(format_args!("queue pair type {}", kind.0))),
+    }
+    require(!init.send_cq.is_null() && !init.recv_cq.is_null())?;
+    let (send_cq, receive_cq) = (state.check::<Cq>(init.send_cq.cast())?, state.check::<Cq>(init.recv_cq.cast())?);
+    let srq = state.check_optional::<Srq>(init.srq)?;
+    require(send_cq.context == pd.context && receive_cq.context == pd.context)?;
+    require(srq.is_none_or(|srq| srq.owner().depends_on(pd.context.owner())))?;
+    room_for::<Qp>(state, device, state.config.devices[device].max_queues)?;
+    init.cap = capacities(state, device, init)?;
+
+    let qp_base = ibv_qp {
+        context: pd.context.public(),
+        qp_context: init.qp_context,
+        pd: pd.c(),
+        send_cq: init.send_cq,
+        recv_cq: init.recv_cq,
+        srq: init.srq,
+        qp_type: kind,
+        ..Default::default()
+    };
+    let private = Qp {
+        id: QueueId::default(),
+        kind,
+        model,
+        pd,
+        init: *init,
+        attr: ibv_qp_attr::default(),
+        max_message: state.config.devices[device].max_message_size,
+        groups: Vec::new(),
+        is_extended: false,
+        inline: Vec::new(),
+        batch: Section::default(),
+    };
+    let parents = [pd.context.owner(), pd.owner(), send_cq.owner(), receive_cq.owner()];
+    let mut qp = state.adopt(device, &parents, ibv_qp_ex { qp_base, ..Default::default() }, private);
+    srq.inspect(|srq| state.add_parent(qp.owner(), srq.owner()));
+
+    let (is_rxe, reliable, domain) = (model == Model::Rxe, kind == Type::IBV_QPT_RC, pd.owner().domain());
+    let config = QueueConfig {
+        send_cq: send_cq.id,
+        receive_cq: receive_cq.id,
+        events: Some(pd.context.events),
+        slots_free_on_poll: !is_rxe,
+        reliable,
+        on_error: OnError::Enter(if reliable || is_rxe { QueueState::Error } else { QueueState::SendError }),
+        waits_for_doorbell: is_rxe,
+        connected: kind != Type::IBV_QPT_UD,
+        serves: Access::NONE,
+        announces: !is_rxe,
+        flushes_receives: srq.is_none(),
+        drops_oversize: is_rxe && kind == Type::IBV_QPT_UD,
+        ..QueueConfig::new(qp.owner(), domain, kind.0 as u8, init.cap.max_send_wr)
+    };
+    qp.id = state.create_queue(config).inspect_err(|_| state.retire(qp.owner()))?;
+    let own = ReceiveConfig { slots_free_on_poll: !is_rxe, ..ReceiveConfig::new(qp.owner(), domain, init.cap.max_recv_wr) };
+    state.queues[qp.id].config.receives = srq.map_or_else(|| state.create_receive_queue(own), |srq| srq.id);
+    let record = &mut (*qp.c()).qp_base;
+    (record.handle, record.qp_num) = (qp.owner().serial(), state.queues[qp.id].number());
+    Ok(qp)
+}
+
+pub(super) unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+    created(enter("ibv_create_qp", pd, |state, pd| {
+        let init = argument(state, init)?;
+        create(state, pd, init)
+    }))
+}
+
+pub(super) unsafe extern "C" fn create_ex(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
+    created(enter("ibv_create_qp_ex", outer(context), |state, context: Handle<Context>| {
+        let extended = *argument(state, init)?;
+        let has = |mask: Mask| extended.comp_mask & mask.0 != 0;
+        let known = Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS | Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS;
+        if extended.comp_mask & !known.0 != 0 || (has(Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS) && extended.create_flags != 0) {
+            return Err(state.unsupported("XRC, RSS, TSO or a creation flag"));
+        }
+        require(has(Mask::IBV_QP_INIT_ATTR_PD))?;
+        let pd = state.check::<Pd>(extended.pd)?;
+        require(pd.context == context)?;
+        let operations = has(Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(extended.send_ops_flags);
+        if operations.is_some_and(|wanted| wanted & !builder::supported(extended.qp_type) != 0) {
+            return Err(libc::EOPNOTSUPP);
+        }
+        // The plain record is a prefix of the extended one.
+        let mut qp = create(state, pd, &mut *init.cast())?;
+        if let Some(operations) = operations {
+            builder::install(&mut *qp.c(), operations);
+            qp.is_extended = true;
+        }
+        Ok(qp)
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_ex {
+    let extended = |_: &mut State, qp: Handle<Qp>| qp.is_extended.then(|| qp.c());
+    enter_infallible("ibv_qp_to_qp_ex", qp.cast(), extended).flatten().unwrap_or(null_mut())
+}
+
+/// Bytes are not promised to land in order.
+pub(super) unsafe extern "C" fn ibv_query_qp_data_in_order(qp: *mut ibv_qp, _op: ibv_wr_opcode, _flags: u32) -> c_int {
+    enter_infallible("ibv_query_qp_data_in_order", qp.cast(), |_, _: Handle<Qp>| 0).unwrap_or(0)
+}
+
+pub(super) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
+    destroy_and_wait::<Qp>("ibv_destroy_qp", qp.cast(), |state, qp| {
+        if qp.groups.is_empty() {
+            return Ok(());
+        }
+        if !state.failed_a_destruction() {
+            state.violation(Rule::DestroyOrder, qp, "it is still attached to a multicast group");
+        }
+        Err(libc::EBUSY)
+    })
+}
+
+unsafe fn group(state: &mut State, qp: Handle<Qp>, gid: *const ibv_gid) -> Result<u128> {
+    let address = Ipv6Addr::from(*argument(state, gid.cast::<[u8; 16]>().cast_mut())?);
+    let is_group = address.is_multicast() || address.to_ipv4_mapped().is_some_and(|it| it.is_multicast());
+    require(is_group && qp.kind == Type::IBV_QPT_UD).map(|()| address.into())
+}
+
+pub(super) unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
+    status(enter("ibv_attach_mcast", qp.cast(), |state, mut qp: Handle<Qp>| {
+        let group = group(state, qp, gid)?;
+        if !qp.groups.contains(&group) {
+            qp.groups.push(group);
+            state.join_group(qp.id, group);
+        }
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
+    status(enter("ibv_detach_mcast", qp.cast(), |state, mut qp: Handle<Qp>| {
+        let group = group(state, qp, gid)?;
+        qp.groups.retain(|&other| other != group);
+        require(state.leave_group(qp.id, group))
+    }))
+}

@@ -1,0 +1,264 @@
+//! Queries of devices, ports and their tables.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use ibverbs_sys::*;
+
+use super::context::{Context, fill_text, node_guid, outer};
+use super::{Model, argument, minus_one, require, status};
+use crate::Port;
+use crate::device::Gid;
+use crate::engine::{Handle, Result, State, enter, os};
+
+pub(super) const MAX_HANDLES: u32 = 1 << 24;
+const DEFAULT_PKEY: u16 = 0xffff;
+
+pub(super) fn port(state: &State, device: usize, number: u32) -> Result<&Port> {
+    state.config.devices[device].ports.get((number as usize).wrapping_sub(1)).ok_or(libc::EINVAL)
+}
+
+fn gid_table_length(port: &Port) -> u32 {
+    port.gids.last().map_or(0, |gid| u32::from(gid.index) + 1).max(16)
+}
+
+/// `EINVAL` beyond the table, and `ENODATA` for an empty slot.
+pub(super) fn gid(port: &Port, index: u32) -> Result<Gid> {
+    require(index < gid_table_length(port))?;
+    port.gids.iter().copied().find(|gid| u32::from(gid.index) == index).ok_or(libc::ENODATA)
+}
+
+fn device_attributes(state: &State, index: usize) -> ibv_device_attr {
+    use ibv_device_cap_flags as Can;
+    let (device, model) = (&state.config.devices[index], Model::of(&state.config));
+    let int = |limit: u32| limit.min(c_int::MAX as u32) as c_int;
+    let (queues, depth, sge) = (int(device.max_queues), int(device.max_queue_depth), int(device.max_sge));
+    let reads = c_int::from(device.max_read_depth);
+    let can = Can::IBV_DEVICE_CURR_QP_STATE_MOD
+        | Can::IBV_DEVICE_PORT_ACTIVE_EVENT
+        | Can::IBV_DEVICE_SYS_IMAGE_GUID
+        | Can::IBV_DEVICE_RC_RNR_NAK_GEN
+        | Can::IBV_DEVICE_SRQ_RESIZE
+        | Can::IBV_DEVICE_MEM_WINDOW
+        | Can::IBV_DEVICE_MEM_MGT_EXTENSIONS
+        | Can::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+    let mut attr = ibv_device_attr {
+        node_guid: node_guid(index),
+        sys_image_guid: node_guid(index),
+        max_mr_size: device.max_region_size,
+        page_size_cap: !(os::page_size() as u64 - 1),
+        // Nobody's, so that no program takes a vendor's special path.
+        vendor_id: 0xff_ffff,
+        max_qp: queues,
+        max_qp_wr: depth,
+        device_cap_flags: can.0,
+        max_sge: sge,
+        max_sge_rd: sge,
+        max_cq: queues,
+        max_cqe: int(device.max_completions),
+        max_mr: int(device.max_regions),
+        max_pd: int(MAX_HANDLES),
+        max_qp_rd_atom: reads,
+        max_res_rd_atom: reads.saturating_mul(queues),
+        max_qp_init_rd_atom: reads,
+        atomic_cap: match model {
+            Model::Iwarp => ibv_atomic_cap::IBV_ATOMIC_NONE,
+            _ => ibv_atomic_cap::IBV_ATOMIC_HCA,
+        },
+        max_mw: int(device.max_regions),
+        max_mcast_grp: 8192,
+        max_mcast_qp_attach: 240,
+        max_total_mcast_qp_attach: 8192 * 240,
+        max_ah: int(MAX_HANDLES),
+        max_srq: queues,
+        max_srq_wr: depth,
+        max_srq_sge: sge,
+        max_pkeys: 1,
+        local_ca_ack_delay: 15,
+        phys_port_cnt: device.ports.len() as u8,
+        ..Default::default()
+    };
+    fill_text(&mut attr.fw_ver, env!("CARGO_PKG_VERSION"));
+    attr
+}
+
+/// Writes as much of a record as the caller's version of it holds.
+unsafe fn write_sized<T>(state: &mut State, value: &T, to: *mut T, size: usize) -> Result<()> {
+    let to = to.cast::<u8>();
+    argument(state, to)?;
+    to.write_bytes(0, size);
+    to.copy_from(std::ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    Ok(())
+}
+
+pub(super) unsafe extern "C" fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> c_int {
+    status(enter("ibv_query_device", outer(context), |state, context: Handle<Context>| {
+        *argument(state, attr)? = device_attributes(state, context.owner().device());
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    _input: *const ibv_query_device_ex_input,
+    to: *mut ibv_device_attr_ex,
+    size: usize,
+) -> c_int {
+    use ibv_odp_general_caps as Paging;
+    status(enter("ibv_query_device_ex", outer(context), |state, context: Handle<Context>| {
+        let orig_attr = device_attributes(state, context.owner().device());
+        let mut attr = ibv_device_attr_ex {
+            orig_attr,
+            device_cap_flags_ex: orig_attr.device_cap_flags.into(),
+            phys_port_cnt_ex: orig_attr.phys_port_cnt.into(),
+            ..Default::default()
+        };
+        if Model::of(&state.config).has_extras() {
+            attr.odp_caps.general_caps = (Paging::IBV_ODP_SUPPORT | Paging::IBV_ODP_SUPPORT_IMPLICIT).0.into();
+            let transports = &mut attr.odp_caps.per_transport_caps;
+            // Send 1, receive 2, write 4, read 8, atomic 16, shared receive 32.
+            (transports.rc_odp_caps, transports.uc_odp_caps, transports.ud_odp_caps) = (63, 39, 35);
+            // The clock counts nanoseconds, and its rate is given in kHz.
+            (attr.completion_timestamp_mask, attr.hca_core_clock) = (u64::MAX >> 1, 1_000_000);
+        }
+        write_sized(state, &attr, to, size)
+    }))
+}
+
+pub(super) unsafe extern "C" fn query_clock(context: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
+    status(enter("ibv_query_rt_values_ex", outer(context), |state, _: Handle<Context>| {
+        if !Model::of(&state.config).has_extras() {
+            return Err(libc::EOPNOTSUPP);
+        }
+        let values = argument(state, values)?;
+        values.comp_mask &= ibv_values_mask::IBV_VALUES_MASK_RAW_CLOCK.0;
+        // Drivers put the whole count of ticks here.
+        (values.raw_clock.tv_sec, values.raw_clock.tv_nsec) = (0, state.now().as_nanos() as _);
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn query_port(
+    context: *mut ibv_context,
+    number: u8,
+    to: *mut ibv_port_attr,
+    size: usize,
+) -> c_int {
+    status(enter("ibv_query_port", outer(context), |state, context: Handle<Context>| {
+        let device = context.owner().device();
+        let (port, active) = (port(state, device, number.into())?, state.port_is_active(device, number));
+        let (link_layer, flags, can) = if port.infiniband {
+            (IBV_LINK_LAYER_INFINIBAND, 0, 0)
+        } else {
+            (IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED.0, ibv_port_cap_flags::IBV_PORT_IP_BASED_GIDS.0)
+        };
+        let attr = ibv_port_attr {
+            state: if active { ibv_port_state::IBV_PORT_ACTIVE } else { ibv_port_state::IBV_PORT_DOWN },
+            max_mtu: ibv_mtu::IBV_MTU_4096,
+            active_mtu: ibv_mtu(port.mtu.trailing_zeros() - 7),
+            gid_tbl_len: gid_table_length(port) as c_int,
+            port_cap_flags: can | ibv_port_cap_flags::IBV_PORT_CM_SUP.0,
+            max_msg_sz: state.config.devices[device].max_message_size,
+            pkey_tbl_len: 1,
+            lid: port.lid,
+            sm_lid: port.infiniband.into(),
+            max_vl_num: 1,
+            // Four lanes of 25 Gb/s.
+            active_width: 2,
+            active_speed: 32,
+            // LinkUp or Disabled.
+            phys_state: if active { 5 } else { 3 },
+            link_layer: link_layer as u8,
+            flags: flags as u8,
+            ..Default::default()
+        };
+        write_sized(state, &attr, to, size)
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_query_port(
+    context: *mut ibv_context,
+    number: u8,
+    to: *mut _compat_ibv_port_attr,
+) -> c_int {
+    query_port(context, number, to.cast(), offset_of!(ibv_port_attr, port_cap_flags2))
+}
+
+fn gid_entry(port: &Port, port_num: u32, gid: Gid) -> ibv_gid_entry {
+    let kind = match (port.infiniband, gid.roce_v1) {
+        (true, _) => ibv_gid_type::IBV_GID_TYPE_IB,
+        (_, true) => ibv_gid_type::IBV_GID_TYPE_ROCE_V1,
+        _ => ibv_gid_type::IBV_GID_TYPE_ROCE_V2,
+    };
+    ibv_gid_entry {
+        gid: ibv_gid { raw: gid.address.octets() },
+        gid_index: gid.index.into(),
+        port_num,
+        gid_type: kind.0,
+        // The loopback interface.
+        ndev_ifindex: (!port.infiniband).into(),
+    }
+}
+
+pub(super) unsafe extern "C" fn ibv_query_gid(context: *mut ibv_context, number: u8, index: c_int, to: *mut ibv_gid) -> c_int {
+    minus_one(enter("ibv_query_gid", outer(context), |state, context: Handle<Context>| {
+        let raw = match gid(port(state, context.owner().device(), number.into())?, index as u32) {
+            Err(libc::ENODATA) => [0; 16],
+            gid => gid?.address.octets(),
+        };
+        *argument(state, to)? = ibv_gid { raw };
+        Ok(0)
+    }))
+}
+
+pub(super) unsafe extern "C" fn _ibv_query_gid_ex(
+    context: *mut ibv_context,
+    number: u32,
+    index: u32,
+    to: *mut ibv_gid_entry,
+    flags: u32,
+    size: usize,
+) -> c_int {
+    status(enter("ibv_query_gid_ex", outer(context), |state, context: Handle<Context>| {
+        require(flags == 0)?;
+        let port = port(state, context.owner().device(), number)?;
+        let entry = gid_entry(port, number, gid(port, index)?);
+        write_sized(state, &entry, to, size)
+    }))
+}
+
+pub(super) unsafe extern "C" fn _ibv_query_gid_table(
+    context: *mut ibv_context,
+    to: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let count = enter("ibv_query_gid_table", outer(context), |state, context: Handle<Context>| {
+        let ports = (1..).zip(&state.config.devices[context.owner().device()].ports);
+        let entries: Vec<_> =
+            ports.flat_map(|(number, port)| port.gids.iter().map(move |&gid| gid_entry(port, number, gid))).collect();
+        require(flags == 0 && entries.len() <= room)?;
+        for (index, entry) in entries.iter().enumerate() {
+            write_sized(state, entry, to.wrapping_byte_add(index * size), size)?;
+        }
+        Ok(entries.len() as isize)
+    });
+    count.unwrap_or_else(|error| -(error as isize))
+}
+
+pub(super) unsafe extern "C" fn ibv_query_pkey(context: *mut ibv_context, number: u8, index: c_int, to: *mut u16) -> c_int {
+    minus_one(enter("ibv_query_pkey", outer(context), |state, context: Handle<Context>| {
+        port(state, context.owner().device(), number.into())?;
+        require(index == 0)?;
+        *argument(state, to)? = DEFAULT_PKEY;
+        Ok(0)
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, number: u8, key: u16) -> c_int {
+    minus_one(enter("ibv_get_pkey_index", outer(context), |state, context: Handle<Context>| {
+        port(state, context.owner().device(), number.into())?;
+        if key == DEFAULT_PKEY { Ok(0) } else { Err(libc::ENOENT) }
+    }))
+}

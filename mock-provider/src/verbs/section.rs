@@ -1,0 +1,42 @@
+//! The lock that a driver holds from one C call to another.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// Data that belongs to one thread between `ibv_wr_start` and `ibv_wr_complete`, or between
+/// `ibv_start_poll` and `ibv_end_poll`.
+#[derive(Default)]
+pub(super) struct Section<T> {
+    holder: AtomicUsize,
+    data: UnsafeCell<T>,
+}
+
+fn this_thread() -> usize {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() as usize }
+}
+
+impl<T> Section<T> {
+    /// Waits for other threads to leave. It is false if this one is inside already.
+    pub fn begin(&self) -> bool {
+        loop {
+            match self.holder.compare_exchange(0, this_thread(), Ordering::Acquire, Ordering::Relaxed) {
+                Ok(_) => return true,
+                Err(holder) if holder == this_thread() => return false,
+                Err(_) => std::thread::yield_now(),
+            }
+        }
+    }
+
+    /// Works on the data, if this thread is inside. `body` must not come back here.
+    pub fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let inside = self.holder.load(Ordering::Relaxed) == this_thread();
+        // SAFETY: only the holder gets this far.
+        inside.then(|| body(unsafe { &mut *self.data.get() }))
+    }
+
+    /// Leaves, and tells whether this thread was inside.
+    pub fn end(&self) -> bool {
+        self.holder.compare_exchange(this_thread(), 0, Ordering::Release, Ordering::Relaxed).is_ok()
+    }
+}

@@ -1,0 +1,82 @@
+//! Shared receive queues.
+
+use std::ffi::c_int;
+
+use ibv_srq_attr_mask as Mask;
+use ibverbs_sys::*;
+
+use super::context::Child;
+use super::events::destroy_and_wait;
+use super::memory::Pd;
+use super::{Model, argument, created, require, room_for, status};
+use crate::engine::{Handle, Object, ReceiveConfig, ReceiveId, State, enter};
+
+pub(super) struct Srq {
+    pub id: ReceiveId,
+    pub max_sge: u32,
+    pub model: Model,
+}
+
+impl Object for Srq {
+    type C = ibv_srq;
+    const KIND: &'static str = "srq";
+}
+
+impl Child for Srq {
+    fn release(state: &mut State, this: Handle<Self>) {
+        state.destroy_receive_queue(this.id);
+    }
+}
+
+pub(super) unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
+    created(enter("ibv_create_srq", pd, |state, pd: Handle<Pd>| {
+        let (init, device, model) = (argument(state, init)?, pd.owner().device(), Model::of(&state.config));
+        let limits = &state.config.devices[device];
+        require((1..=limits.max_queue_depth).contains(&init.attr.max_wr) && init.attr.max_sge <= limits.max_sge)?;
+        room_for::<Srq>(state, device, limits.max_queues)?;
+        (init.attr.max_wr, init.attr.max_sge) = (model.queue_depth(init.attr.max_wr), init.attr.max_sge.max(1));
+        let record = ibv_srq { context: pd.context.public(), srq_context: init.srq_context, pd: pd.c(), ..Default::default() };
+        let private = Srq { id: ReceiveId::default(), max_sge: init.attr.max_sge, model };
+        let mut srq = state.adopt(device, &pd.lineage(), record, private);
+        srq.id = state.create_receive_queue(ReceiveConfig {
+            events: Some(pd.context.events),
+            slots_free_on_poll: model != Model::Rxe,
+            ..ReceiveConfig::new(srq.owner(), pd.owner().domain(), init.attr.max_wr)
+        });
+        (*srq.c()).handle = srq.owner().serial();
+        Ok(srq)
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, mask: c_int) -> c_int {
+    status(enter("ibv_modify_srq", srq, |state, srq: Handle<Srq>| {
+        let (attr, device) = (argument(state, attr)?, srq.owner().device());
+        state.usable(device)?;
+        require(mask as u32 <= (Mask::IBV_SRQ_MAX_WR | Mask::IBV_SRQ_LIMIT).0)?;
+        let queue = &mut state.receives[srq.id];
+        let mut config = queue.config;
+        if mask as u32 & Mask::IBV_SRQ_MAX_WR.0 != 0 {
+            require((queue.len().max(1) as u32..=state.config.devices[device].max_queue_depth).contains(&attr.max_wr))?;
+            config.depth = srq.model.queue_depth(attr.max_wr);
+            attr.max_wr = config.depth;
+        }
+        if mask as u32 & Mask::IBV_SRQ_LIMIT.0 != 0 {
+            config.limit = attr.srq_limit;
+        }
+        require(config.limit <= config.depth)?;
+        queue.config = config;
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
+    status(enter("ibv_query_srq", srq, |state, srq: Handle<Srq>| {
+        let ReceiveConfig { depth, limit, .. } = state.receives[srq.id].config;
+        *argument(state, attr)? = ibv_srq_attr { max_wr: depth, max_sge: srq.max_sge, srq_limit: limit };
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn ibv_destroy_srq(srq: *mut ibv_srq) -> c_int {
+    destroy_and_wait::<Srq>("ibv_destroy_srq", srq, |_, _| Ok(()))
+}
