@@ -17,6 +17,8 @@ use crate::{Builder, Counters, DeviceMemory, Fault, Violation};
 /// was never destroyed. So declare it before everything that uses it.
 pub struct Fabric {
     pub(crate) engine: Arc<Engine>,
+    #[cfg(feature = "verbs")]
+    pub(crate) verbs: std::sync::OnceLock<ibverbs_sys::Library>,
 }
 
 impl Fabric {
@@ -31,7 +33,11 @@ impl Fabric {
     }
 
     pub(crate) fn start(config: Config, faults: Vec<Fault>) -> io::Result<Self> {
-        let fabric = Self { engine: Engine::new(config)? };
+        let fabric = Self {
+            engine: Engine::new(config)?,
+            #[cfg(feature = "verbs")]
+            verbs: Default::default(),
+        };
         for fault in faults {
             fabric.engine.with(|state| state.inject(fault)).map_err(io::Error::other)?;
         }

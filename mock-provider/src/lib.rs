@@ -16,6 +16,8 @@ mod fault;
 mod parse;
 mod profile;
 mod status;
+#[cfg(feature = "verbs")]
+mod verbs;
 mod violation;
 
 pub use builder::Builder;

@@ -26,6 +26,9 @@ profiles! {
     Mlx5 = "mlx5",
     /// Verbs on Soft-RoCE in Linux 6.12, with its quirks.
     Rxe = "rxe",
+    /// Verbs over iWARP: RC alone, no immediates or atomics, no retry when the receiver is not
+    /// ready, and the buffer of a read needs remote write access.
+    Iwarp = "iwarp",
     /// URMA on the udma driver.
     Udma = "udma",
     /// URMA on a bonding device.

@@ -221,7 +221,14 @@ impl State {
         trace!(self, "queue {number}: {op:?} {:#x} of {length} bytes: {status:?}", completion.id);
         if full || (self.has_faults() && self.injected_overrun(config.owner, &completion)) {
             self.release(completion.queue, release);
-            return self.overrun(id, full);
+            self.overrun(id, full);
+            // Even where the completion queue survives, a responder that loses an entry does not.
+            let alive =
+                self.queues.get(completion.queue).is_some_and(|it| it.state() != QueueState::Error);
+            if alive && completion.is_receive() {
+                self.fail_queue(completion.queue, None);
+            }
+            return;
         }
         if config.timestamps {
             completion.time = self.now();

@@ -39,7 +39,7 @@ mod schedule;
 mod service;
 mod slab;
 pub(crate) mod slots;
-mod span;
+pub(crate) mod span;
 mod transmit;
 mod window;
 

@@ -85,6 +85,15 @@ impl Owner {
         self.header().children
     }
 
+    pub fn depends_on(self, parent: Owner) -> bool {
+        self.header().parents.contains(&parent)
+    }
+
+    /// The pointer that C code holds.
+    pub fn c(self) -> *mut std::ffi::c_void {
+        self.0.as_ptr().wrapping_add(1).cast()
+    }
+
     /// A protection domain that is this object's alone.
     pub fn domain(self) -> Domain {
         Domain(self.serial())
@@ -180,7 +189,7 @@ impl<T: Object> Handle<T> {
 
     /// The pointer that C code holds.
     pub fn c(self) -> *mut T::C {
-        self.0.0.as_ptr().wrapping_add(1).cast()
+        self.0.c().cast()
     }
 
     /// The object behind a C pointer, without the lock or any check.
@@ -374,7 +383,7 @@ impl State {
         // A program cannot be blamed for trying after the destruction of a child was failed.
         if !self.failed_a_destruction() {
             let live = self.objects.live.values();
-            let users = live.filter(|it| it.header().parents.contains(&owner)).take(4);
+            let users = live.filter(|it| it.depends_on(owner)).take(4);
             let users: Vec<_> = users.map(Owner::to_string).collect();
             self.violation(
                 Rule::DestroyOrder,

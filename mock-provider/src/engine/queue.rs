@@ -243,6 +243,16 @@ impl Queue {
         self.flying.len() + self.stalled.len()
     }
 
+    /// The requests that have not completed.
+    pub fn requests(&self) -> impl Iterator<Item = &Request> {
+        self.flying.iter().chain(&self.stalled).chain(&self.waiting).map(|work| &work.request)
+    }
+
+    /// Whether every slot is taken by a finished request that no completion will ever report.
+    pub fn is_wedged(&self) -> bool {
+        self.unreported > 0 && self.unreported >= self.config.depth
+    }
+
     /// Whether a peer waits for [`State::serve`].
     pub fn needs_serving(&self) -> bool {
         !self.unserved.is_empty()

@@ -441,6 +441,9 @@ impl State {
                 Status::Success
             };
             self.finish_receive(id, arrival.receive, Some(packet), status);
+            if self.queues[id].state() == QueueState::Error {
+                return Verdict::Silence;
+            }
         }
         Verdict::Accepted
     }

@@ -64,11 +64,22 @@ pub(super) fn copy(
 
 pub(super) fn append(from: &[Span], offset: usize, length: usize, to: &mut Vec<u8>) {
     for source in cut(from, offset, length) {
-        to.reserve(source.length);
-        // SAFETY: the room was just reserved, and the copy fills it.
-        unsafe {
-            racy_copy(source.start, to.as_mut_ptr().add(to.len()), source.length);
-            to.set_len(to.len() + source.length);
-        }
+        // SAFETY: it is part of a span.
+        unsafe { append_raw(source.start, source.length, to) };
+    }
+}
+
+/// Appends bytes that another thread may be changing.
+///
+/// # Safety
+///
+/// They must be mapped.
+#[inline]
+pub(crate) unsafe fn append_raw(start: *const u8, length: usize, to: &mut Vec<u8>) {
+    to.reserve(length);
+    // SAFETY: the room was just reserved, and the copy fills it.
+    unsafe {
+        racy_copy(start, to.as_mut_ptr().add(to.len()), length);
+        to.set_len(to.len() + length);
     }
 }

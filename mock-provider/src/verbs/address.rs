@@ -32,7 +32,11 @@ impl Origin {
 
     pub fn from_token(token: u32) -> Option<Self> {
         let [low, high, service_level, flags] = token.to_le_bytes();
-        (flags != 0).then(|| Self { lid: u16::from_le_bytes([low, high]), service_level, is_global: flags & 1 == 1 })
+        (flags != 0).then(|| Self {
+            lid: u16::from_le_bytes([low, high]),
+            service_level,
+            is_global: flags & 1 == 1,
+        })
     }
 }
 
@@ -55,17 +59,23 @@ impl Path {
         let target = Ipv6Addr::from(attr.grh.dgid.raw);
         let is_v2 = !port.infiniband && source.is_some_and(|gid| !gid.roce_v1);
         let is_ipv4 = is_v2 && target.to_ipv4_mapped().is_some();
-        require(!is_v2 || source.is_some_and(|gid| gid.address.to_ipv4_mapped().is_some() == is_ipv4))?;
+        require(
+            !is_v2 || source.is_some_and(|gid| gid.address.to_ipv4_mapped().is_some() == is_ipv4),
+        )?;
         require(port.infiniband || !target.is_unspecified())?;
         let is_group = is_global
-            && (target.is_multicast() || target.to_ipv4_mapped().is_some_and(|it| it.is_multicast()))
+            && (target.is_multicast()
+                || target.to_ipv4_mapped().is_some_and(|it| it.is_multicast()))
             && (!port.infiniband || attr.dlid >= FIRST_MULTICAST_LID);
         let is_target = |other: &crate::Port| {
             other.infiniband == port.infiniband
                 && (!port.infiniband || other.lid == attr.dlid)
-                && source.is_none_or(|ours| other.gids.iter().any(|it| it.address == target && it.roce_v1 == ours.roce_v1))
+                && source.is_none_or(|ours| {
+                    other.gids.iter().any(|it| it.address == target && it.roce_v1 == ours.roce_v1)
+                })
         };
-        let found = state.config.devices.iter().position(|device| device.ports.iter().any(is_target));
+        let found =
+            state.config.devices.iter().position(|device| device.ports.iter().any(is_target));
         // The kernel asks the network for a routable address's MAC, and gives up.
         if found.is_none() && is_v2 && !is_group && !target.is_unicast_link_local() {
             return Err(libc::ETIMEDOUT);
@@ -84,21 +94,37 @@ impl Path {
     pub unsafe fn header(&self, length: u64) -> [u8; HEADER] {
         let (route, source, mut header) = (&self.route, self.source.octets(), [0; HEADER]);
         // The transport headers and the checksum, then UDP's.
-        let payload = (length.next_multiple_of(4) + 24 + if self.origin.lid == 0 { 8 } else { 0 }) as u16;
+        let payload =
+            (length.next_multiple_of(4) + 24 + if self.origin.lid == 0 { 8 } else { 0 }) as u16;
         if self.is_ipv4 {
             let ip = &mut header[20..];
             let [high, low] = payload.wrapping_add(20).to_be_bytes();
-            ip[..10].copy_from_slice(&[0x45, route.traffic_class, high, low, 0, 0, 0x40, 0, route.hop_limit, 17]);
+            ip[..10].copy_from_slice(&[
+                0x45,
+                route.traffic_class,
+                high,
+                low,
+                0,
+                0,
+                0x40,
+                0,
+                route.hop_limit,
+                17,
+            ]);
             ip[12..16].copy_from_slice(&source[12..]);
             ip[16..].copy_from_slice(&route.dgid.raw[12..]);
-            let sum: u32 = ip.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1])).sum();
+            let sum: u32 =
+                ip.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1])).sum();
             let sum = (sum & 0xffff) + (sum >> 16);
             ip[10..12].copy_from_slice(&(!((sum + (sum >> 16)) as u16)).to_be_bytes());
         } else if self.origin.is_global {
-            let first = 6 << 28 | u32::from(route.traffic_class) << 20 | route.flow_label & IB_GRH_FLOWLABEL_MASK;
+            let first = 6 << 28
+                | u32::from(route.traffic_class) << 20
+                | route.flow_label & IB_GRH_FLOWLABEL_MASK;
             header[..4].copy_from_slice(&first.to_be_bytes());
             header[4..6].copy_from_slice(&payload.to_be_bytes());
-            (header[6], header[7]) = (if self.origin.lid == 0 { 17 } else { 0x1b }, route.hop_limit);
+            (header[6], header[7]) =
+                (if self.origin.lid == 0 { 17 } else { 0x1b }, route.hop_limit);
             header[8..24].copy_from_slice(&source);
             header[24..].copy_from_slice(&route.dgid.raw);
         }
@@ -121,13 +147,20 @@ impl Object for Ah {
 impl Child for Ah {
     fn release(state: &mut State, this: Handle<Self>) {
         let serial = u64::from(this.owner().serial());
-        if state.queues.get(this.user).is_some_and(|queue| queue.requests().any(|it| it.user == serial)) {
+        if state
+            .queues
+            .get(this.user)
+            .is_some_and(|queue| queue.requests().any(|it| it.user == serial))
+        {
             state.violation(Rule::DestroyOrder, this, "a request that names it has not completed");
         }
     }
 }
 
-pub(super) unsafe extern "C" fn ibv_create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
+pub(super) unsafe extern "C" fn ibv_create_ah(
+    pd: *mut ibv_pd,
+    attr: *mut ibv_ah_attr,
+) -> *mut ibv_ah {
     created(enter("ibv_create_ah", pd, |state, pd: Handle<Pd>| {
         let (attr, device) = (argument(state, attr)?, pd.owner().device());
         room_for::<Ah>(state, device, MAX_HANDLES)?;
@@ -154,9 +187,16 @@ fn reverse(port: &crate::Port, header: [u8; HEADER]) -> Result<ibv_global_route>
         (_, 4) => (mapped(32), mapped(36), header[21], 0),
         _ => return Err(libc::EPROTONOSUPPORT),
     };
-    let ours = port.gids.iter().filter(|gid| gid.address.octets() == to).min_by_key(|gid| gid.roce_v1);
+    let ours =
+        port.gids.iter().filter(|gid| gid.address.octets() == to).min_by_key(|gid| gid.roce_v1);
     let sgid_index = ours.ok_or(libc::ENOENT)?.index;
-    Ok(ibv_global_route { dgid: ibv_gid { raw: from }, flow_label, sgid_index, hop_limit: 0xff, traffic_class })
+    Ok(ibv_global_route {
+        dgid: ibv_gid { raw: from },
+        flow_label,
+        sgid_index,
+        hop_limit: 0xff,
+        traffic_class,
+    })
 }
 
 pub(super) unsafe extern "C" fn ibv_init_ah_from_wc(
@@ -168,18 +208,31 @@ pub(super) unsafe extern "C" fn ibv_init_ah_from_wc(
 ) -> c_int {
     minus_one(enter("ibv_init_ah_from_wc", outer(context), |state, context: Handle<Context>| {
         let (wc, attr) = (argument(state, wc)?, argument(state, attr)?);
-        *attr = ibv_ah_attr { dlid: wc.slid, sl: wc.sl, src_path_bits: wc.dlid_path_bits, port_num, ..Default::default() };
+        *attr = ibv_ah_attr {
+            dlid: wc.slid,
+            sl: wc.sl,
+            src_path_bits: wc.dlid_path_bits,
+            port_num,
+            ..Default::default()
+        };
         if wc.wc_flags & ibv_wc_flags::IBV_WC_GRH.0 != 0 {
             let header = *argument(state, header.cast::<[u8; HEADER]>())?;
-            attr.grh = reverse(query::port(state, context.owner().device(), port_num.into())?, header)?;
+            attr.grh =
+                reverse(query::port(state, context.owner().device(), port_num.into())?, header)?;
             attr.is_global = 1;
         }
         Ok(0)
     }))
 }
 
-pub(super) unsafe extern "C" fn ibv_create_ah_from_wc(pd: *mut ibv_pd, wc: *mut ibv_wc, header: *mut ibv_grh, port_num: u8) -> *mut ibv_ah {
-    let (context, mut attr) = (pd.as_ref().map_or(null_mut(), |pd| pd.context), ibv_ah_attr::default());
+pub(super) unsafe extern "C" fn ibv_create_ah_from_wc(
+    pd: *mut ibv_pd,
+    wc: *mut ibv_wc,
+    header: *mut ibv_grh,
+    port_num: u8,
+) -> *mut ibv_ah {
+    let (context, mut attr) =
+        (pd.as_ref().map_or(null_mut(), |pd| pd.context), ibv_ah_attr::default());
     match ibv_init_ah_from_wc(context, port_num, wc, header, &mut attr) {
         0 => ibv_create_ah(pd, &mut attr),
         _ => null_mut(),

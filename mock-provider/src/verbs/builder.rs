@@ -33,7 +33,9 @@ pub(super) fn supported(kind: Type) -> u64 {
         | Can::IBV_QP_EX_WITH_LOCAL_INV
         | Can::IBV_QP_EX_WITH_BIND_MW
         | Can::IBV_QP_EX_WITH_SEND_WITH_INV;
-    let fetching = Can::IBV_QP_EX_WITH_RDMA_READ | Can::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | Can::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+    let fetching = Can::IBV_QP_EX_WITH_RDMA_READ
+        | Can::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP
+        | Can::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     u64::from(match kind {
         Type::IBV_QPT_RC => connected.0 | fetching.0,
         Type::IBV_QPT_UC => connected.0,
@@ -68,9 +70,13 @@ pub(super) fn install(qp: &mut ibv_qp_ex, operations: u64) {
         IBV_QP_EX_WITH_BIND_MW wr_bind_mw(window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info)
             IBV_WR_BIND_MW |wr| set_binding(wr, window, key, info);
     }
-    (qp.wr_start, qp.wr_complete, qp.wr_abort) = (Some(start), Some(complete), Some(abort));
-    (qp.wr_set_sge, qp.wr_set_sge_list) = (Some(set_element), Some(set_elements));
-    (qp.wr_set_inline_data, qp.wr_set_inline_data_list) = (Some(set_inline), Some(set_inline_list));
+    qp.wr_start = Some(start);
+    qp.wr_complete = Some(complete);
+    qp.wr_abort = Some(abort);
+    qp.wr_set_sge = Some(set_element);
+    qp.wr_set_sge_list = Some(set_elements);
+    qp.wr_set_inline_data = Some(set_inline);
+    qp.wr_set_inline_data_list = Some(set_inline_list);
     if qp.qp_base.qp_type == Type::IBV_QPT_UD {
         qp.wr_set_ud_addr = Some(set_address);
     }
@@ -87,23 +93,37 @@ fn set_remote(wr: &mut ibv_send_wr, key: u32, address: u64, word: u32) {
 
 unsafe fn set_atomic(wr: &mut ibv_send_wr, key: u32, address: u64, compare_add: u64, swap: u64) {
     let fields = &mut wr.wr.atomic;
-    (fields.rkey, fields.remote_addr, fields.compare_add, fields.swap) = (key, address, compare_add, swap);
+    (fields.rkey, fields.remote_addr, fields.compare_add, fields.swap) =
+        (key, address, compare_add, swap);
 }
 
-unsafe fn set_binding(wr: &mut ibv_send_wr, window: *mut ibv_mw, key: u32, info: *const ibv_mw_bind_info) {
+unsafe fn set_binding(
+    wr: &mut ibv_send_wr,
+    window: *mut ibv_mw,
+    key: u32,
+    info: *const ibv_mw_bind_info,
+) {
     let fields = &mut wr.__bindgen_anon_2.bind_mw;
-    (fields.mw, fields.rkey, fields.bind_info) = (window, key, info.as_ref().copied().unwrap_or_default());
+    (fields.mw, fields.rkey, fields.bind_info) =
+        (window, key, info.as_ref().copied().unwrap_or_default());
 }
 
 /// Changes the batch in progress. `change` tells whether that made sense.
 unsafe fn edit(qp: *mut ibv_qp_ex, change: impl FnOnce(&mut Batch) -> bool) {
     if Handle::<Qp>::unchecked(qp).batch.with(change) != Some(true) {
-        enter_infallible("ibv_wr_*", qp, |state, _: Handle<Qp>| state.crash("no batch or no request is being built"));
+        enter_infallible("ibv_wr_*", qp, |state, _: Handle<Qp>| {
+            state.crash("no batch or no request is being built")
+        });
     }
 }
 
 unsafe fn add(qp: *mut ibv_qp_ex, opcode: Opcode, fill: impl FnOnce(&mut ibv_send_wr)) {
-    let mut wr = ibv_send_wr { wr_id: (*qp).wr_id, opcode, send_flags: (*qp).wr_flags & !INLINE, ..Default::default() };
+    let mut wr = ibv_send_wr {
+        wr_id: (*qp).wr_id,
+        opcode,
+        send_flags: (*qp).wr_flags & !INLINE,
+        ..Default::default()
+    };
     fill(&mut wr);
     edit(qp, |batch| {
         batch.requests.push(wr);
@@ -134,7 +154,9 @@ unsafe extern "C" fn set_elements(qp: *mut ibv_qp_ex, count: usize, first: *cons
     let elements = list(first, count);
     // Soft-RoCE takes the first length for every element when it adds them up.
     let mut left = match elements.first() {
-        Some(first) if Handle::<Qp>::unchecked(qp).model == Model::Rxe => u64::from(first.length) * count as u64,
+        Some(first) if Handle::<Qp>::unchecked(qp).model == Model::Rxe => {
+            u64::from(first.length) * count as u64
+        }
         _ => u64::MAX,
     };
     let cut = |element: &ibv_sge| {
@@ -165,7 +187,10 @@ unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, addr: *mut c_void, length: u
 
 unsafe extern "C" fn set_inline_list(qp: *mut ibv_qp_ex, count: usize, first: *const ibv_data_buf) {
     // Soft-RoCE forgets to set the length.
-    copy_inline(qp, if Handle::<Qp>::unchecked(qp).model == Model::Rxe { &[] } else { list(first, count) });
+    copy_inline(
+        qp,
+        if Handle::<Qp>::unchecked(qp).model == Model::Rxe { &[] } else { list(first, count) },
+    );
 }
 
 unsafe extern "C" fn set_address(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, number: u32, key: u32) {
@@ -225,7 +250,8 @@ unsafe fn post(state: &mut State, qp: Handle<Qp>, batch: &mut Batch) -> Result<(
 
 unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     let result = enter("ibv_wr_complete", qp, |state, qp: Handle<Qp>| {
-        let mut batch = qp.batch.with(std::mem::take).ok_or_else(|| state.crash("no batch is being built"))?;
+        let mut batch =
+            qp.batch.with(std::mem::take).ok_or_else(|| state.crash("no batch is being built"))?;
         let result = post(state, qp, &mut batch);
         qp.batch.with(|slot| *slot = batch);
         result

@@ -7,7 +7,9 @@ use std::ptr::{null, null_mut};
 use ibverbs_sys::*;
 
 use super::{Model, address, cq, cq_ex, created, events, memory, minus_one, post, qp, query, srq};
-use crate::engine::{Engine, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible, trampolines};
+use crate::engine::{
+    Engine, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible, trampolines,
+};
 
 pub(super) const VECTORS: c_int = 4;
 
@@ -39,7 +41,11 @@ impl Handle<Context> {
 
 /// The record around the part that programs hold.
 pub(super) fn outer(context: *mut ibv_context) -> *const verbs_context {
-    if context.is_null() { null() } else { context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast() }
+    if context.is_null() {
+        null()
+    } else {
+        context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
+    }
 }
 
 pub(super) fn fill_text<const N: usize>(field: &mut [c_char; N], text: &str) {
@@ -150,7 +156,12 @@ pub(super) unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut
         let index = device.owner().device();
         state.usable(index)?;
         let events = state.create_events(Some(index))?;
-        Ok(state.adopt(index, &[], operations(device.c(), state.events_fd(events)), Context { events }))
+        Ok(state.adopt(
+            index,
+            &[],
+            operations(device.c(), state.events_fd(events)),
+            Context { events },
+        ))
     });
     context.map_or_else(|error| created::<Context, _>(Err(error)), Handle::public)
 }
@@ -183,7 +194,8 @@ pub(super) fn destroy<T: Child>(state: &mut State, object: Handle<T>) -> Result<
 
 fn destroy_children(state: &mut State, context: Handle<Context>) {
     fn all<T: Child>(state: &mut State, context: Owner) {
-        for child in state.all::<T>().into_iter().filter(|child| child.owner().depends_on(context)) {
+        for child in state.all::<T>().into_iter().filter(|child| child.owner().depends_on(context))
+        {
             T::release(state, child);
             state.retire(child.owner());
         }

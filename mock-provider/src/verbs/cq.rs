@@ -42,7 +42,11 @@ fn capacity(state: &State, device: usize, wanted: u32) -> Result<u32> {
     })
 }
 
-pub(super) unsafe fn create(state: &mut State, context: Handle<Context>, attr: &ibv_cq_init_attr_ex) -> Result<Handle<Cq>> {
+pub(super) unsafe fn create(
+    state: &mut State,
+    context: Handle<Context>,
+    attr: &ibv_cq_init_attr_ex,
+) -> Result<Handle<Cq>> {
     let (device, model) = (context.owner().device(), Model::of(&state.config));
     let channel = state.check_optional::<Channel>(attr.channel)?;
     require(channel.is_none_or(|channel| channel.owner().depends_on(context.owner())))?;
@@ -103,7 +107,10 @@ pub(super) unsafe extern "C" fn ibv_destroy_cq(cq: *mut ibv_cq) -> c_int {
     destroy_and_wait::<Cq>("ibv_destroy_cq", cq.cast(), |_, _| Ok(()))
 }
 
-pub(super) unsafe extern "C" fn request_notification(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
+pub(super) unsafe extern "C" fn request_notification(
+    cq: *mut ibv_cq,
+    solicited_only: c_int,
+) -> c_int {
     status(enter("ibv_req_notify_cq", cq.cast(), |state, cq: Handle<Cq>| {
         state.arm(cq.id, solicited_only != 0);
         Ok(())
@@ -114,7 +121,9 @@ pub(super) unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, to: *mut ibv_
     let count = enter("ibv_poll_cq", cq.cast(), |state, cq: Handle<Cq>| {
         state.begin_poll(cq.id)?;
         let mut count = 0;
-        while count < room && let Some(completion) = state.pop(cq.id) {
+        while count < room
+            && let Some(completion) = state.pop(cq.id)
+        {
             argument(state, to)?;
             to.add(count as usize).write(translate(state, cq.model, &completion));
             count += 1;
@@ -127,8 +136,12 @@ pub(super) unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, to: *mut ibv_
 fn code(model: Model, completion: &Completion) -> Code {
     let is_receive = completion.is_receive();
     match completion.status {
-        Status::LocalLength | Status::LocalProtection if model == Model::Rxe && is_receive => Code::IBV_WC_LOC_QP_OP_ERR,
-        Status::LocalProtection | Status::LocalOperation if model == Model::Rxe && !is_receive && !completion.op.fetches() => {
+        Status::LocalLength | Status::LocalProtection if model == Model::Rxe && is_receive => {
+            Code::IBV_WC_LOC_QP_OP_ERR
+        }
+        Status::LocalProtection | Status::LocalOperation
+            if model == Model::Rxe && !is_receive && !completion.op.fetches() =>
+        {
             Code::IBV_WC_WR_FLUSH_ERR
         }
         Status::LocalAccess if model == Model::Rxe => Code::IBV_WC_REM_ACCESS_ERR,
@@ -143,7 +156,9 @@ fn code(model: Model, completion: &Completion) -> Code {
         Status::RemoteInvalidRequest | Status::RemoteLength => Code::IBV_WC_REM_INV_REQ_ERR,
         Status::RemoteAccess => Code::IBV_WC_REM_ACCESS_ERR,
         Status::RemoteOperation => Code::IBV_WC_REM_OP_ERR,
-        Status::RetryExceeded | Status::PeerGone | Status::UnknownSender => Code::IBV_WC_RETRY_EXC_ERR,
+        Status::RetryExceeded | Status::PeerGone | Status::UnknownSender => {
+            Code::IBV_WC_RETRY_EXC_ERR
+        }
         Status::ReceiverNotReady => Code::IBV_WC_RNR_RETRY_EXC_ERR,
         Status::Fatal => Code::IBV_WC_FATAL_ERR,
         Status::Raw(code) => Code(code),
@@ -159,7 +174,8 @@ fn blank(state: &mut State) -> ibv_wc {
         wc.opcode = Opcode([0, 1, 2, 128, 129, one as u32][(three % 6) as usize]);
         (wc.byte_len, wc.__bindgen_anon_1.imm_data) = (one as u32, (one >> 32) as u32);
         (wc.src_qp, wc.wc_flags) = (two as u32, (two >> 32) as u32);
-        (wc.pkey_index, wc.slid, wc.sl) = ((three >> 16) as u16, (three >> 32) as u16, (three >> 48) as u8);
+        (wc.pkey_index, wc.slid, wc.sl) =
+            ((three >> 16) as u16, (three >> 32) as u16, (three >> 48) as u8);
     }
     wc
 }

@@ -23,13 +23,20 @@ pub(super) struct Cursor {
     phantoms: u32,
 }
 
-pub(super) unsafe extern "C" fn create(context: *mut ibv_context, attr: *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex {
+pub(super) unsafe extern "C" fn create(
+    context: *mut ibv_context,
+    attr: *mut ibv_cq_init_attr_ex,
+) -> *mut ibv_cq_ex {
     created(enter("ibv_create_cq_ex", outer(context), |state, context| {
         let attr = argument(state, attr)?;
-        let times = Field::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | Field::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
-        let supported = IBV_WC_STANDARD_FLAGS | if Model::of(&state.config).has_extras() { times.0 } else { 0 };
+        let times = Field::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
+            | Field::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+        let supported =
+            IBV_WC_STANDARD_FLAGS | if Model::of(&state.config).has_extras() { times.0 } else { 0 };
         require(attr.comp_mask <= 3)?;
-        if attr.wc_flags & !u64::from(supported) != 0 || attr.comp_mask & ibv_cq_init_attr_mask::IBV_CQ_INIT_ATTR_MASK_PD.0 != 0 {
+        if attr.wc_flags & !u64::from(supported) != 0
+            || attr.comp_mask & ibv_cq_init_attr_mask::IBV_CQ_INIT_ATTR_MASK_PD.0 != 0
+        {
             return Err(libc::EOPNOTSUPP);
         }
         let cq = cq::create(state, context, attr)?;
@@ -69,10 +76,16 @@ fn add_readers(cq: &mut ibv_cq_ex, fields: u64) {
         read_completion_wallclock_ns if IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK -> u64
             = |it| (it.epoch + it.time).as_nanos() as u64;
     }
-    (cq.start_poll, cq.next_poll, cq.end_poll) = (Some(start), Some(next), Some(end));
+    cq.start_poll = Some(start);
+    cq.next_poll = Some(next);
+    cq.end_poll = Some(end);
 }
 
-unsafe fn read<R>(cq: *mut ibv_cq_ex, name: &'static str, field: impl FnOnce(&mut Cursor) -> R) -> Option<R> {
+unsafe fn read<R>(
+    cq: *mut ibv_cq_ex,
+    name: &'static str,
+    field: impl FnOnce(&mut Cursor) -> R,
+) -> Option<R> {
     let value = Handle::<Cq>::unchecked(cq).cursor.with(field);
     if value.is_none() {
         enter_infallible(name, cq, |state, _: Handle<Cq>| state.crash("no poll is in progress"));
@@ -87,7 +100,8 @@ unsafe fn advance(state: &mut State, cq: Handle<Cq>) -> Result<bool> {
         if cursor.phantoms > 0 {
             cursor.phantoms -= 1;
         } else if let Some(completion) = state.pop(cq.id) {
-            (cursor.wc, cursor.time) = (cq::translate(state, cq.model, &completion), completion.time);
+            (cursor.wc, cursor.time) =
+                (cq::translate(state, cq.model, &completion), completion.time);
         } else {
             cursor.exhausted = true;
             return false;

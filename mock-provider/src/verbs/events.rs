@@ -10,7 +10,9 @@ use super::cq::Cq;
 use super::qp::Qp;
 use super::srq::Srq;
 use super::{argument, created, minus_one, status};
-use crate::engine::{Event, EventKind, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible};
+use crate::engine::{
+    Event, EventKind, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible,
+};
 
 pub(super) struct Channel {
     pub events: EventsId,
@@ -27,12 +29,15 @@ impl Child for Channel {
     }
 }
 
-pub(super) unsafe extern "C" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel {
+pub(super) unsafe extern "C" fn ibv_create_comp_channel(
+    context: *mut ibv_context,
+) -> *mut ibv_comp_channel {
     created(enter("ibv_create_comp_channel", outer(context), |state, context: Handle<Context>| {
         let device = context.owner().device();
         state.usable(device)?;
         let events = state.create_events(None)?;
-        let record = ibv_comp_channel { context: context.public(), fd: state.events_fd(events), refcnt: 0 };
+        let record =
+            ibv_comp_channel { context: context.public(), fd: state.events_fd(events), refcnt: 0 };
         Ok(state.adopt(device, &[context.owner()], record, Channel { events }))
     }))
 }
@@ -41,7 +46,11 @@ pub(super) unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_
     status(enter("ibv_destroy_comp_channel", channel, destroy::<Channel>))
 }
 
-pub(super) unsafe extern "C" fn ibv_get_cq_event(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cookie: *mut *mut c_void) -> c_int {
+pub(super) unsafe extern "C" fn ibv_get_cq_event(
+    channel: *mut ibv_comp_channel,
+    cq: *mut *mut ibv_cq,
+    cookie: *mut *mut c_void,
+) -> c_int {
     let source = enter("ibv_get_cq_event", channel, |state, channel: Handle<Channel>| {
         argument(state, cq)?;
         argument(state, cookie)?;
@@ -88,7 +97,10 @@ fn translate(event: Event) -> ibv_async_event {
     record
 }
 
-pub(super) unsafe extern "C" fn ibv_get_async_event(context: *mut ibv_context, to: *mut ibv_async_event) -> c_int {
+pub(super) unsafe extern "C" fn ibv_get_async_event(
+    context: *mut ibv_context,
+    to: *mut ibv_async_event,
+) -> c_int {
     let source = enter("ibv_get_async_event", outer(context), |state, context: Handle<Context>| {
         argument(state, to)?;
         Ok((context.owner().engine(), context.events))
@@ -104,9 +116,13 @@ pub(super) unsafe extern "C" fn ibv_get_async_event(context: *mut ibv_context, t
 
 pub(super) unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event) {
     unsafe fn acknowledge<T: Object>(event: &ibv_async_event) {
-        enter_infallible("ibv_ack_async_event", event.element.cq.cast(), |state, object: Handle<T>| {
-            state.acknowledge(object.owner(), 1);
-        });
+        enter_infallible(
+            "ibv_ack_async_event",
+            event.element.cq.cast(),
+            |state, object: Handle<T>| {
+                state.acknowledge(object.owner(), 1);
+            },
+        );
     }
     let Some(event) = event.as_ref() else { return };
     match event.event_type {
@@ -123,7 +139,11 @@ pub(super) unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event)
 }
 
 /// Destroys an object that can have events, and then waits until the fetched ones are acknowledged.
-pub(super) unsafe fn destroy_and_wait<T: Child>(name: &'static str, pointer: *mut T::C, check: fn(&mut State, Handle<T>) -> Result<()>) -> c_int {
+pub(super) unsafe fn destroy_and_wait<T: Child>(
+    name: &'static str,
+    pointer: *mut T::C,
+    check: fn(&mut State, Handle<T>) -> Result<()>,
+) -> c_int {
     let owing = enter(name, pointer, |state, object: Handle<T>| {
         check(state, object)?;
         state.ensure_unused(object.owner())?;

@@ -8,7 +8,9 @@ use ibverbs_sys::*;
 use super::context::{Child, Context, destroy, outer};
 use super::query::MAX_HANDLES;
 use super::{Model, created, require, room_for, status};
-use crate::engine::{Access, Backing, Engine, Handle, Object, Owner, RegionSpec, Result, State, enter, trampolines};
+use crate::engine::{
+    Access, Backing, Engine, Handle, Object, Owner, RegionSpec, Result, State, enter, trampolines,
+};
 
 pub(super) struct Pd {
     pub context: Handle<Context>,
@@ -72,7 +74,12 @@ pub(super) unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut 
     created(enter("ibv_alloc_pd", outer(context), |state, context: Handle<Context>| {
         let device = context.owner().device();
         room_for::<Pd>(state, device, MAX_HANDLES)?;
-        let pd = state.adopt(device, &[context.owner()], ibv_pd { context: context.public(), handle: 0 }, Pd { context });
+        let pd = state.adopt(
+            device,
+            &[context.owner()],
+            ibv_pd { context: context.public(), handle: 0 },
+            Pd { context },
+        );
         (*pd.c()).handle = pd.owner().serial();
         Ok(pd)
     }))
@@ -106,7 +113,14 @@ pub(super) extern "C" fn ibv_is_fork_initialized() -> ibv_fork_status {
 }
 
 /// Checks a registration and makes it in the engine.
-fn make_key(state: &mut State, pd: Handle<Pd>, backing: Backing, base: u64, length: usize, flags: c_uint) -> Result<u32> {
+fn make_key(
+    state: &mut State,
+    pd: Handle<Pd>,
+    backing: Backing,
+    base: u64,
+    length: usize,
+    flags: c_uint,
+) -> Result<u32> {
     let has = |flag: Flag| flags & flag.0 != 0;
     let limit = state.config.devices[pd.owner().device()].max_region_size;
     require(flags & !IBV_ACCESS_OPTIONAL_RANGE.0 < 2 * Flag::IBV_ACCESS_HUGETLB.0)?;
@@ -128,10 +142,21 @@ fn make_key(state: &mut State, pd: Handle<Pd>, backing: Backing, base: u64, leng
     require((start ^ base) & 4095 == 0 || Model::of(&state.config) == Model::Rxe)?;
     let support = state.face::<ForkSupport>();
     support.too_late = !support.enabled;
-    state.register(RegionSpec { backing, base, ..RegionSpec::host(pd.owner().domain(), 0, length, access(flags)) })
+    state.register(RegionSpec {
+        backing,
+        base,
+        ..RegionSpec::host(pd.owner().domain(), 0, length, access(flags))
+    })
 }
 
-unsafe fn register(name: &'static str, pd: *mut ibv_pd, backing: Backing, base: u64, length: usize, flags: c_uint) -> *mut ibv_mr {
+unsafe fn register(
+    name: &'static str,
+    pd: *mut ibv_pd,
+    backing: Backing,
+    base: u64,
+    length: usize,
+    flags: c_uint,
+) -> *mut ibv_mr {
     created(enter(name, pd, |state, pd: Handle<Pd>| {
         let device = pd.owner().device();
         room_for::<Mr>(state, device, state.config.devices[device].max_regions)?;
@@ -140,35 +165,75 @@ unsafe fn register(name: &'static str, pd: *mut ibv_pd, backing: Backing, base: 
             Backing::Pinned(address) | Backing::OnDemand(address) => address as *mut c_void,
             Backing::Dmabuf { offset, .. } => offset as *mut c_void,
         };
-        let record = ibv_mr { context: pd.context.public(), pd: pd.c(), addr, length, handle: key >> 8, lkey: key, rkey: key };
+        let record = ibv_mr {
+            context: pd.context.public(),
+            pd: pd.c(),
+            addr,
+            length,
+            handle: key >> 8,
+            lkey: key,
+            rkey: key,
+        };
         Ok(state.adopt(device, &pd.lineage(), record, Mr { key, pd, flags }))
     }))
 }
 
 // C's macro picks among these three by its flags, so all count as `ibv_reg_mr`.
-pub(super) unsafe extern "C" fn ibv_reg_mr(pd: *mut ibv_pd, start: *mut c_void, length: usize, flags: c_int) -> *mut ibv_mr {
+pub(super) unsafe extern "C" fn ibv_reg_mr(
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    length: usize,
+    flags: c_int,
+) -> *mut ibv_mr {
     ibv_reg_mr_iova2(pd, start, length, start as u64, flags as c_uint)
 }
 
-pub(super) unsafe extern "C" fn ibv_reg_mr_iova(pd: *mut ibv_pd, start: *mut c_void, length: usize, base: u64, flags: c_int) -> *mut ibv_mr {
+pub(super) unsafe extern "C" fn ibv_reg_mr_iova(
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    length: usize,
+    base: u64,
+    flags: c_int,
+) -> *mut ibv_mr {
     ibv_reg_mr_iova2(pd, start, length, base, flags as c_uint)
 }
 
-pub(super) unsafe extern "C" fn ibv_reg_mr_iova2(pd: *mut ibv_pd, start: *mut c_void, length: usize, base: u64, flags: c_uint) -> *mut ibv_mr {
+pub(super) unsafe extern "C" fn ibv_reg_mr_iova2(
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    length: usize,
+    base: u64,
+    flags: c_uint,
+) -> *mut ibv_mr {
     register("ibv_reg_mr", pd, Backing::Pinned(start as usize), base, length, flags)
 }
 
-pub(super) unsafe extern "C" fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, length: usize, base: u64, fd: c_int, flags: c_int) -> *mut ibv_mr {
+pub(super) unsafe extern "C" fn ibv_reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    base: u64,
+    fd: c_int,
+    flags: c_int,
+) -> *mut ibv_mr {
     register("ibv_reg_dmabuf_mr", pd, Backing::Dmabuf { fd, offset }, base, length, flags as c_uint)
 }
 
-pub(super) unsafe extern "C" fn ibv_rereg_mr(mr: *mut ibv_mr, changes: c_int, pd: *mut ibv_pd, start: *mut c_void, length: usize, flags: c_int) -> c_int {
+pub(super) unsafe extern "C" fn ibv_rereg_mr(
+    mr: *mut ibv_mr,
+    changes: c_int,
+    pd: *mut ibv_pd,
+    start: *mut c_void,
+    length: usize,
+    flags: c_int,
+) -> c_int {
     use ibv_rereg_mr_flags as Change;
     let changed = |change: Change| changes as c_uint & change.0 != 0;
     let result = enter("ibv_rereg_mr", mr, |state, mut mr: Handle<Mr>| {
         require(changes as c_uint & !Change::IBV_REREG_MR_FLAGS_SUPPORTED.0 == 0)?;
         let pd = if changed(Change::IBV_REREG_MR_CHANGE_PD) { state.check(pd)? } else { mr.pd };
-        let flags = if changed(Change::IBV_REREG_MR_CHANGE_ACCESS) { flags as c_uint } else { mr.flags };
+        let flags =
+            if changed(Change::IBV_REREG_MR_CHANGE_ACCESS) { flags as c_uint } else { mr.flags };
         let old = *state.region(mr.key).ok_or(libc::EINVAL)?;
         require(pd.context == mr.pd.context && !matches!(old.backing, Backing::Dmabuf { .. }))?;
         let record = &mut *mr.c();
@@ -198,15 +263,29 @@ pub(super) unsafe extern "C" fn ibv_dereg_mr(mr: *mut ibv_mr) -> c_int {
     }))
 }
 
-pub(super) unsafe extern "C" fn advise(pd: *mut ibv_pd, advice: ibv_advise_mr_advice, _flags: u32, list: *mut ibv_sge, count: u32) -> c_int {
+pub(super) unsafe extern "C" fn advise(
+    pd: *mut ibv_pd,
+    advice: ibv_advise_mr_advice,
+    _flags: u32,
+    list: *mut ibv_sge,
+    count: u32,
+) -> c_int {
     status(enter("ibv_advise_mr", pd, |state, pd: Handle<Pd>| {
-        if !Model::of(&state.config).has_extras() || advice.0 > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT.0 {
+        if !Model::of(&state.config).has_extras()
+            || advice.0 > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT.0
+        {
             return Err(libc::EOPNOTSUPP);
         }
         super::post::elements(state, list, count as c_int)?.iter().try_for_each(|sge| {
             let region = state.region(sge.lkey).ok_or(libc::ENOENT)?;
-            require(region.domain == pd.owner().domain() && matches!(region.backing, Backing::OnDemand(_)))?;
-            let end = sge.addr.checked_sub(region.base).and_then(|offset| offset.checked_add(sge.length.into()));
+            require(
+                region.domain == pd.owner().domain()
+                    && matches!(region.backing, Backing::OnDemand(_)),
+            )?;
+            let end = sge
+                .addr
+                .checked_sub(region.base)
+                .and_then(|offset| offset.checked_add(sge.length.into()));
             if end.is_some_and(|end| end <= region.length) { Ok(()) } else { Err(libc::EFAULT) }
         })
     }))
@@ -218,7 +297,13 @@ pub(super) unsafe extern "C" fn alloc_window(pd: *mut ibv_pd, kind: ibv_mw_type)
         require(is_type_2 || kind == ibv_mw_type::IBV_MW_TYPE_1)?;
         room_for::<Window>(state, device, state.config.devices[device].max_regions)?;
         let key = state.create_window(pd.owner().domain(), is_type_2);
-        let record = ibv_mw { context: pd.context.public(), pd: pd.c(), rkey: key, handle: key >> 8, type_: kind };
+        let record = ibv_mw {
+            context: pd.context.public(),
+            pd: pd.c(),
+            rkey: key,
+            handle: key >> 8,
+            type_: kind,
+        };
         Ok(state.adopt(device, &pd.lineage(), record, Window { key, is_type_2 }))
     }))
 }

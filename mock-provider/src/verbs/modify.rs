@@ -54,7 +54,8 @@ fn rules(kind: Type, from: QueueState, to: QueueState) -> Option<(u32, u32)> {
             0,
             mask!(IBV_QP_PKEY_INDEX IBV_QP_QKEY IBV_QP_AV IBV_QP_ALT_PATH IBV_QP_ACCESS_FLAGS IBV_QP_PATH_MIG_STATE
                 IBV_QP_TIMEOUT IBV_QP_RETRY_CNT IBV_QP_RNR_RETRY IBV_QP_MAX_QP_RD_ATOMIC IBV_QP_MAX_DEST_RD_ATOMIC
-                IBV_QP_MIN_RNR_TIMER) | if kind == Type::IBV_QPT_RC { mask!(IBV_QP_PORT) } else { 0 },
+                IBV_QP_MIN_RNR_TIMER)
+                | if kind == Type::IBV_QPT_RC { mask!(IBV_QP_PORT) } else { 0 },
         ),
         (SendError, Ready) => (0, mask!(IBV_QP_CUR_STATE IBV_QP_QKEY IBV_QP_ACCESS_FLAGS)),
         _ => return None,
@@ -110,31 +111,46 @@ fn retry(model: Model, attr: &ibv_qp_attr) -> Retry {
     Retry {
         timeout: (attr.timeout > 0).then(|| Duration::from_nanos(4096 << attr.timeout)),
         count: (model != Model::Rxe || attr.retry_cnt < 7).then_some(attr.retry_cnt),
-        not_ready_count: if model == Model::Iwarp { Some(0) } else { (attr.rnr_retry < 7).then_some(attr.rnr_retry) },
+        not_ready_count: if model == Model::Iwarp {
+            Some(0)
+        } else {
+            (attr.rnr_retry < 7).then_some(attr.rnr_retry)
+        },
         not_ready_delay: not_ready_delay(attr.min_rnr_timer),
     }
 }
 
 /// Checks the attributes that a queue pair would have, and puts them into effect.
-unsafe fn configure(state: &mut State, qp: Handle<Qp>, attr: &ibv_qp_attr, mask: u32) -> Result<()> {
+unsafe fn configure(
+    state: &mut State,
+    qp: Handle<Qp>,
+    attr: &ibv_qp_attr,
+    mask: u32,
+) -> Result<()> {
     let device = qp.owner().device();
     let port_mtu = query::port(state, device, attr.port_num.into())?.mtu;
     let reads = state.config.devices[device].max_read_depth;
     require(attr.pkey_index == 0 && attr.max_rd_atomic.max(attr.max_dest_rd_atomic) <= reads)?;
-    require(attr.timeout < 32 && attr.min_rnr_timer < 32 && attr.retry_cnt < 8 && attr.rnr_retry < 8)?;
+    require(
+        attr.timeout < 32 && attr.min_rnr_timer < 32 && attr.retry_cnt < 8 && attr.rnr_retry < 8,
+    )?;
     require(attr.dest_qp_num <= SEQUENCE_BITS)?;
     if mask & mask!(IBV_QP_PATH_MTU) != 0 {
         require((1..=5).contains(&attr.path_mtu.0) && 128 << attr.path_mtu.0 <= port_mtu)?;
     }
-    let path = (mask & mask!(IBV_QP_AV) != 0).then(|| Path::resolve(state, device, &attr.ah_attr)).transpose()?;
+    let path = (mask & mask!(IBV_QP_AV) != 0)
+        .then(|| Path::resolve(state, device, &attr.ah_attr))
+        .transpose()?;
 
     let config = &mut state.queues[qp.id].config;
     config.port = attr.port_num;
     config.mtu = if attr.path_mtu.0 == 0 { port_mtu } else { 128 << attr.path_mtu.0 };
     config.retry = retry(qp.model, attr);
     config.may_fetch = attr.max_rd_atomic > 0;
-    let fetches = ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
-    config.serves = access(attr.qp_access_flags & if attr.max_dest_rd_atomic == 0 { !fetches.0 } else { !0 });
+    let fetches =
+        ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC;
+    config.serves =
+        access(attr.qp_access_flags & if attr.max_dest_rd_atomic == 0 { !fetches.0 } else { !0 });
     // A reliable connection carries nothing unless both ends start from the same sequence number.
     config.secret = match qp.kind {
         Type::IBV_QPT_RC => Some(attr.rq_psn),
@@ -142,15 +158,24 @@ unsafe fn configure(state: &mut State, qp: Handle<Qp>, attr: &ibv_qp_attr, mask:
         _ => None,
     };
     let device = path.map(|path| path.device).or(config.peer.map(|peer| peer.to.device));
-    config.peer = device.map(|device| Route { to: Address { device, number: attr.dest_qp_num }, secret: attr.sq_psn });
+    config.peer = device.map(|device| Route {
+        to: Address { device, number: attr.dest_qp_num },
+        secret: attr.sq_psn,
+    });
     Ok(())
 }
 
-pub(super) unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, new: *mut ibv_qp_attr, mask: c_int) -> c_int {
+pub(super) unsafe extern "C" fn ibv_modify_qp(
+    qp: *mut ibv_qp,
+    new: *mut ibv_qp_attr,
+    mask: c_int,
+) -> c_int {
     let mask = mask as u32;
     status(enter("ibv_modify_qp", qp.cast(), |state, mut qp: Handle<Qp>| {
         let (new, from) = (argument(state, new)?, state.queues[qp.id].state());
-        let named = |phase: Phase| STATES.iter().find(|it| it.0 == phase).map(|it| it.1).ok_or(libc::EINVAL);
+        let named = |phase: Phase| {
+            STATES.iter().find(|it| it.0 == phase).map(|it| it.1).ok_or(libc::EINVAL)
+        };
         let changes_state = mask & mask!(IBV_QP_STATE) != 0;
         let to = if changes_state { named(new.qp_state)? } else { from };
         let (required, optional) = rules(qp.kind, from, to).ok_or(libc::EINVAL)?;
@@ -179,12 +204,27 @@ pub(super) unsafe extern "C" fn ibv_modify_qp(qp: *mut ibv_qp, new: *mut ibv_qp_
     }))
 }
 
-pub(super) unsafe extern "C" fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int, init: *mut ibv_qp_init_attr) -> c_int {
+pub(super) unsafe extern "C" fn ibv_query_qp(
+    qp: *mut ibv_qp,
+    attr: *mut ibv_qp_attr,
+    mask: c_int,
+    init: *mut ibv_qp_init_attr,
+) -> c_int {
     status(enter("ibv_query_qp", qp.cast(), |state, qp: Handle<Qp>| {
-        let (attr, init, queue) = (argument(state, attr)?, argument(state, init)?, &state.queues[qp.id]);
-        let phase = STATES.iter().find(|it| it.1 == queue.state()).map_or(Phase::IBV_QPS_UNKNOWN, |it| it.0);
+        let (attr, init, queue) =
+            (argument(state, attr)?, argument(state, init)?, &state.queues[qp.id]);
+        let phase = STATES
+            .iter()
+            .find(|it| it.1 == queue.state())
+            .map_or(Phase::IBV_QPS_UNKNOWN, |it| it.0);
         let sq_draining = (queue.state() == QueueState::Paused && queue.started() > 0).into();
-        *attr = ibv_qp_attr { qp_state: phase, cur_qp_state: phase, cap: qp.init.cap, sq_draining, ..qp.attr };
+        *attr = ibv_qp_attr {
+            qp_state: phase,
+            cur_qp_state: phase,
+            cap: qp.init.cap,
+            sq_draining,
+            ..qp.attr
+        };
         *init = qp.init;
         if mask as u32 & mask!(IBV_QP_STATE) != 0 {
             (*qp.c()).qp_base.state = phase;

@@ -12,13 +12,20 @@ use super::memory::{Mr, Window, access};
 use super::qp::Qp;
 use super::srq::Srq;
 use super::{Model, argument, require};
-use crate::engine::{Access, Address, Binding, Handle, Op, QueueState, Receive, ReceiveId, Request, Result, Route, Sge, State, enter, span};
+use crate::engine::{
+    Access, Address, Binding, Handle, Op, QueueState, Receive, ReceiveId, Request, Result, Route,
+    Sge, State, enter, span,
+};
 use crate::{Rule, Status};
 
 const MULTICAST_QPN: u32 = 0xff_ffff;
 
 #[inline]
-pub(super) unsafe fn elements<'a>(state: &mut State, list: *mut ibv_sge, count: c_int) -> Result<&'a [ibv_sge]> {
+pub(super) unsafe fn elements<'a>(
+    state: &mut State,
+    list: *mut ibv_sge,
+    count: c_int,
+) -> Result<&'a [ibv_sge]> {
     match usize::try_from(count) {
         Ok(0) => Ok(&[]),
         Ok(count) => argument(state, list).map(|_| std::slice::from_raw_parts(list, count)),
@@ -33,7 +40,12 @@ fn sge(element: &ibv_sge) -> Sge {
 
 /// Runs `post` on each request of a list until one is refused, and points `at` to that one.
 #[inline]
-unsafe fn each<W>(mut request: *mut W, at: &mut *mut W, next: fn(&W) -> *mut W, mut post: impl FnMut(&W) -> Result<()>) -> Result<()> {
+unsafe fn each<W>(
+    mut request: *mut W,
+    at: &mut *mut W,
+    next: fn(&W) -> *mut W,
+    mut post: impl FnMut(&W) -> Result<()>,
+) -> Result<()> {
     while let Some(current) = request.as_ref() {
         *at = request;
         post(current)?;
@@ -45,7 +57,10 @@ unsafe fn each<W>(mut request: *mut W, at: &mut *mut W, next: fn(&W) -> *mut W, 
 /// The convention of posts: a positive `errno`, which is not set, and the refused request.
 #[inline]
 unsafe fn report<W>(result: Result<()>, refused: *mut W, bad: *mut *mut W) -> c_int {
-    result.inspect_err(|_| bad.as_mut().into_iter().for_each(|bad| *bad = refused)).err().unwrap_or(0)
+    result
+        .inspect_err(|_| bad.as_mut().into_iter().for_each(|bad| *bad = refused))
+        .err()
+        .unwrap_or(0)
 }
 
 /// A refusal would write through a null `bad_wr`.
@@ -71,7 +86,11 @@ impl Checked<'_> {
 }
 
 #[inline]
-pub(super) unsafe fn check<'a>(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr) -> Result<Checked<'a>> {
+pub(super) unsafe fn check<'a>(
+    state: &mut State,
+    mut qp: Handle<Qp>,
+    wr: &ibv_send_wr,
+) -> Result<Checked<'a>> {
     let has = |flag: Flag| wr.send_flags & flag.0 != 0;
     let too_much = if qp.model == Model::Mlx5 { libc::ENOMEM } else { libc::EINVAL };
     if wr.num_sge as u32 > qp.init.cap.max_send_sge {
@@ -107,19 +126,30 @@ pub(super) unsafe fn check<'a>(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_s
     } else if qp.model == Model::Iwarp && request.op == Op::Read {
         // iWARP answers a read with a write, to one buffer.
         require(buffers.len() <= 1)?;
-        let is_open = |it: &ibv_sge| state.region(it.lkey).is_some_and(|it| it.access.contains(Access::REMOTE_WRITE));
-        request.outcome = request.outcome.or((!buffers.iter().all(is_open)).then_some(Status::LocalProtection));
+        let is_open = |it: &ibv_sge| {
+            state.region(it.lkey).is_some_and(|it| it.access.contains(Access::REMOTE_WRITE))
+        };
+        request.outcome =
+            request.outcome.or((!buffers.iter().all(is_open)).then_some(Status::LocalProtection));
     }
     Ok(Checked { request, buffers })
 }
 
 /// Fills in what depends on the opcode.
 #[inline]
-unsafe fn operation(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, length: u64, request: &mut Request) -> Result<()> {
+unsafe fn operation(
+    state: &mut State,
+    mut qp: Handle<Qp>,
+    wr: &ibv_send_wr,
+    length: u64,
+    request: &mut Request,
+) -> Result<()> {
     // The immediate and the key to invalidate share their place.
     let word = wr.__bindgen_anon_1.imm_data;
     request.op = match wr.opcode {
-        Opcode::IBV_WR_SEND | Opcode::IBV_WR_SEND_WITH_IMM | Opcode::IBV_WR_SEND_WITH_INV => Op::Send,
+        Opcode::IBV_WR_SEND | Opcode::IBV_WR_SEND_WITH_IMM | Opcode::IBV_WR_SEND_WITH_INV => {
+            Op::Send
+        }
         Opcode::IBV_WR_RDMA_WRITE | Opcode::IBV_WR_RDMA_WRITE_WITH_IMM => Op::Write,
         Opcode::IBV_WR_RDMA_READ => Op::Read,
         Opcode::IBV_WR_ATOMIC_CMP_AND_SWP => Op::CompareSwap,
@@ -134,14 +164,19 @@ unsafe fn operation(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, len
     }
     request.invalidate = wr.opcode == Opcode::IBV_WR_SEND_WITH_INV;
     match request.op {
-        Op::Write | Op::Read => (request.remote_address, request.key) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey),
+        Op::Write | Op::Read => {
+            (request.remote_address, request.key) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey)
+        }
         Op::CompareSwap | Op::FetchAdd => {
             let atomic = wr.wr.atomic;
             require(qp.model != Model::Iwarp)?;
-            require(qp.model != Model::Rxe || (length >= 8 && atomic.remote_addr.is_multiple_of(8)))?;
+            require(
+                qp.model != Model::Rxe || (length >= 8 && atomic.remote_addr.is_multiple_of(8)),
+            )?;
             (request.remote_address, request.key) = (atomic.remote_addr, atomic.rkey);
             request.outcome = (length != 8).then_some(Status::LocalLength);
-            qp.inline.extend([atomic.compare_add, atomic.swap].map(u64::to_ne_bytes).as_flattened());
+            qp.inline
+                .extend([atomic.compare_add, atomic.swap].map(u64::to_ne_bytes).as_flattened());
         }
         Op::Bind => {
             let bind = wr.__bindgen_anon_2.bind_mw;
@@ -161,7 +196,12 @@ unsafe fn operation(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, len
     Ok(())
 }
 
-unsafe fn binding(state: &mut State, window: *mut ibv_mw, key: u32, info: &ibv_mw_bind_info) -> Result<Binding> {
+unsafe fn binding(
+    state: &mut State,
+    window: *mut ibv_mw,
+    key: u32,
+    info: &ibv_mw_bind_info,
+) -> Result<Binding> {
     let window = state.check::<Window>(window)?;
     let region = state.check_optional::<Mr>(info.mr)?;
     Ok(Binding {
@@ -171,12 +211,19 @@ unsafe fn binding(state: &mut State, window: *mut ibv_mw, key: u32, info: &ibv_m
         address: info.addr,
         length: info.length,
         access: access(info.mw_access_flags & u32::from(Access::REMOTE.0)),
-        zero_based: window.is_type_2 && info.mw_access_flags & ibv_access_flags::IBV_ACCESS_ZERO_BASED.0 != 0,
+        zero_based: window.is_type_2
+            && info.mw_access_flags & ibv_access_flags::IBV_ACCESS_ZERO_BASED.0 != 0,
     })
 }
 
 /// Fills in a datagram's destination and header.
-unsafe fn address(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, length: u64, request: &mut Request) -> Result<()> {
+unsafe fn address(
+    state: &mut State,
+    mut qp: Handle<Qp>,
+    wr: &ibv_send_wr,
+    length: u64,
+    request: &mut Request,
+) -> Result<()> {
     if request.op != Op::Send {
         return Ok(());
     }
@@ -185,11 +232,13 @@ unsafe fn address(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, lengt
     ah.user = qp.id;
     // A key with its top bit set stands for the queue pair's own.
     let secret = if target.remote_qkey >> 31 == 1 { qp.attr.qkey } else { target.remote_qkey };
-    request.route = Some(Route { to: Address { device: ah.path.device, number: target.remote_qpn }, secret });
+    request.route =
+        Some(Route { to: Address { device: ah.path.device, number: target.remote_qpn }, secret });
     request.group = ah.path.group.filter(|_| target.remote_qpn == MULTICAST_QPN);
     (request.user, request.token) = (ah.owner().serial().into(), ah.path.origin.token());
     if length > state.queues[qp.id].config.mtu.into() {
-        request.outcome = Some(if qp.model == Model::Rxe { Status::Success } else { Status::LocalLength });
+        request.outcome =
+            Some(if qp.model == Model::Rxe { Status::Success } else { Status::LocalLength });
     } else if ah.pd != qp.pd {
         request.outcome = Some(Status::LocalOperation);
     }
@@ -200,21 +249,34 @@ unsafe fn address(state: &mut State, mut qp: Handle<Qp>, wr: &ibv_send_wr, lengt
 /// Whether it is too early to send. Soft-RoCE queues the requests and complains afterwards.
 #[inline]
 pub(super) fn is_early(state: &State, qp: Handle<Qp>) -> bool {
-    matches!(state.queues[qp.id].state(), QueueState::Reset | QueueState::Idle | QueueState::Receiving)
+    matches!(
+        state.queues[qp.id].state(),
+        QueueState::Reset | QueueState::Idle | QueueState::Receiving
+    )
 }
 
 #[inline]
-unsafe fn send_list(state: &mut State, qp: Handle<Qp>, list: *mut ibv_send_wr, refused: &mut *mut ibv_send_wr) -> Result<()> {
+unsafe fn send_list(
+    state: &mut State,
+    qp: Handle<Qp>,
+    list: *mut ibv_send_wr,
+    refused: &mut *mut ibv_send_wr,
+) -> Result<()> {
     let early = is_early(state, qp);
     if early && qp.model != Model::Rxe {
         return Err(if qp.model == Model::Mlx5 { libc::ENOMEM } else { libc::EINVAL });
     }
-    let result = each(list, refused, |wr| wr.next, |wr| {
-        let checked = check(state, qp, wr)?;
-        state.admit(qp.id, 1).inspect_err(|_| note_wedge(state, qp))?;
-        checked.enqueue(state, qp);
-        Ok(())
-    });
+    let result = each(
+        list,
+        refused,
+        |wr| wr.next,
+        |wr| {
+            let checked = check(state, qp, wr)?;
+            state.admit(qp.id, 1).inspect_err(|_| note_wedge(state, qp))?;
+            checked.enqueue(state, qp);
+            Ok(())
+        },
+    );
     if early && result.is_ok() {
         *refused = std::ptr::null_mut();
         return Err(libc::EINVAL);
@@ -226,11 +288,19 @@ unsafe fn send_list(state: &mut State, qp: Handle<Qp>, list: *mut ibv_send_wr, r
 #[cold]
 pub(super) fn note_wedge(state: &mut State, qp: Handle<Qp>) {
     if state.queues[qp.id].is_wedged() {
-        state.violation(Rule::Hang, qp, "unsignalled requests fill the send queue, so no slot will ever be free");
+        state.violation(
+            Rule::Hang,
+            qp,
+            "unsignalled requests fill the send queue, so no slot will ever be free",
+        );
     }
 }
 
-pub(super) unsafe extern "C" fn post_send(qp: *mut ibv_qp, list: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> c_int {
+pub(super) unsafe extern "C" fn post_send(
+    qp: *mut ibv_qp,
+    list: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
     let mut refused = list;
     let result = enter("ibv_post_send", qp.cast(), |state, qp| {
         let result = send_list(state, qp, list, &mut refused);
@@ -239,10 +309,19 @@ pub(super) unsafe extern "C" fn post_send(qp: *mut ibv_qp, list: *mut ibv_send_w
     report(result, refused, bad)
 }
 
-pub(super) unsafe extern "C" fn bind_window(qp: *mut ibv_qp, window: *mut ibv_mw, bind: *mut ibv_mw_bind) -> c_int {
+pub(super) unsafe extern "C" fn bind_window(
+    qp: *mut ibv_qp,
+    window: *mut ibv_mw,
+    bind: *mut ibv_mw_bind,
+) -> c_int {
     let result = enter("ibv_bind_mw", qp.cast(), |state, qp: Handle<Qp>| {
         let (bind, window) = (argument(state, bind)?, state.check::<Window>(window)?.c());
-        let mut wr = ibv_send_wr { wr_id: bind.wr_id, opcode: Opcode::IBV_WR_BIND_MW, send_flags: bind.send_flags, ..Default::default() };
+        let mut wr = ibv_send_wr {
+            wr_id: bind.wr_id,
+            opcode: Opcode::IBV_WR_BIND_MW,
+            send_flags: bind.send_flags,
+            ..Default::default()
+        };
         let rkey = ibv_inc_rkey((*window).rkey);
         let fields = &mut wr.__bindgen_anon_2.bind_mw;
         (fields.mw, fields.rkey, fields.bind_info) = (window, rkey, bind.bind_info);
@@ -254,17 +333,31 @@ pub(super) unsafe extern "C" fn bind_window(qp: *mut ibv_qp, window: *mut ibv_mw
 }
 
 #[inline]
-unsafe fn receive_one(state: &mut State, queue: ReceiveId, max_sge: u32, wr: &ibv_recv_wr, convert: impl Fn(&ibv_sge) -> Sge) -> Result<()> {
+unsafe fn receive_one(
+    state: &mut State,
+    queue: ReceiveId,
+    max_sge: u32,
+    wr: &ibv_recv_wr,
+    convert: impl Fn(&ibv_sge) -> Sge,
+) -> Result<()> {
     if state.receives[queue].is_full() {
         return Err(libc::ENOMEM);
     }
     require(wr.num_sge as u32 <= max_sge)?;
     let buffers = elements(state, wr.sg_list, wr.num_sge)?;
-    state.post_receive(queue, Receive { id: wr.wr_id, ..Receive::default() }, buffers.iter().map(convert));
+    state.post_receive(
+        queue,
+        Receive { id: wr.wr_id, ..Receive::default() },
+        buffers.iter().map(convert),
+    );
     Ok(())
 }
 
-pub(super) unsafe extern "C" fn post_receive(qp: *mut ibv_qp, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
+pub(super) unsafe extern "C" fn post_receive(
+    qp: *mut ibv_qp,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
     let mut refused = list;
     let result = enter("ibv_post_recv", qp.cast(), |state, qp: Handle<Qp>| {
         let (phase, receives) = (state.queues[qp.id].state(), state.queues[qp.id].config.receives);
@@ -274,7 +367,12 @@ pub(super) unsafe extern "C" fn post_receive(qp: *mut ibv_qp, list: *mut ibv_rec
             }
             return check_bad(state, Err(libc::EINVAL), bad);
         }
-        let result = each(list, &mut refused, |wr| wr.next, |wr| receive_one(state, receives, qp.init.cap.max_recv_sge, wr, sge));
+        let result = each(
+            list,
+            &mut refused,
+            |wr| wr.next,
+            |wr| receive_one(state, receives, qp.init.cap.max_recv_sge, wr, sge),
+        );
         if phase == QueueState::Error && qp.model != Model::Rxe {
             state.kick(qp.id);
         }
@@ -283,7 +381,11 @@ pub(super) unsafe extern "C" fn post_receive(qp: *mut ibv_qp, list: *mut ibv_rec
     report(result, refused, bad)
 }
 
-pub(super) unsafe extern "C" fn post_shared_receive(srq: *mut ibv_srq, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
+pub(super) unsafe extern "C" fn post_shared_receive(
+    srq: *mut ibv_srq,
+    list: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
     let mut refused = list;
     let result = enter("ibv_post_srq_recv", srq, |state, srq: Handle<Srq>| {
         // mlx5 passes an empty element on to hardware for which 0 means 2 GiB.
@@ -291,7 +393,12 @@ pub(super) unsafe extern "C" fn post_shared_receive(srq: *mut ibv_srq, list: *mu
             0 if srq.model != Model::Rxe => Sge { length: 1 << 31, ..sge(element) },
             _ => sge(element),
         };
-        let result = each(list, &mut refused, |wr| wr.next, |wr| receive_one(state, srq.id, srq.max_sge, wr, convert));
+        let result = each(
+            list,
+            &mut refused,
+            |wr| wr.next,
+            |wr| receive_one(state, srq.id, srq.max_sge, wr, convert),
+        );
         check_bad(state, result, bad)
     });
     report(result, refused, bad)

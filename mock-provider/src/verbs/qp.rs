@@ -17,7 +17,10 @@ use super::section::Section;
 use super::srq::Srq;
 use super::{Model, argument, created, require, room_for, status};
 use crate::Rule;
-use crate::engine::{Access, Handle, Object, OnError, QueueConfig, QueueId, QueueState, ReceiveConfig, Result, State, enter, enter_infallible};
+use crate::engine::{
+    Access, Handle, Object, OnError, QueueConfig, QueueId, QueueState, ReceiveConfig, Result,
+    State, enter, enter_infallible,
+};
 
 pub(super) struct Qp {
     pub id: QueueId,
@@ -66,26 +69,38 @@ impl Qp {
 
 /// Checks the sizes that were asked for, and gives the real ones.
 fn capacities(state: &State, device: usize, init: &ibv_qp_init_attr) -> Result<ibv_qp_cap> {
-    let (limits, model, mut cap) = (&state.config.devices[device], Model::of(&state.config), init.cap);
+    let (limits, model, mut cap) =
+        (&state.config.devices[device], Model::of(&state.config), init.cap);
     if !init.srq.is_null() {
         (cap.max_recv_wr, cap.max_recv_sge) = (0, 0);
     }
     require(cap.max_send_wr.max(cap.max_recv_wr) <= limits.max_queue_depth)?;
-    require(cap.max_send_sge.max(cap.max_recv_sge) <= limits.max_sge && cap.max_inline_data <= limits.max_inline)?;
-    (cap.max_send_wr, cap.max_recv_wr) = (model.queue_depth(cap.max_send_wr), model.queue_depth(cap.max_recv_wr));
+    require(
+        cap.max_send_sge.max(cap.max_recv_sge) <= limits.max_sge
+            && cap.max_inline_data <= limits.max_inline,
+    )?;
+    (cap.max_send_wr, cap.max_recv_wr) =
+        (model.queue_depth(cap.max_send_wr), model.queue_depth(cap.max_recv_wr));
     Ok(cap)
 }
 
-unsafe fn create(state: &mut State, pd: Handle<Pd>, init: &mut ibv_qp_init_attr) -> Result<Handle<Qp>> {
+unsafe fn create(
+    state: &mut State,
+    pd: Handle<Pd>,
+    init: &mut ibv_qp_init_attr,
+) -> Result<Handle<Qp>> {
     let (device, model, kind) = (pd.owner().device(), Model::of(&state.config), init.qp_type);
     match kind {
         Type::IBV_QPT_RC => {}
-        Type::IBV_QPT_UC | Type::IBV_QPT_UD if model == Model::Iwarp => return Err(libc::EOPNOTSUPP),
+        Type::IBV_QPT_UC | Type::IBV_QPT_UD if model == Model::Iwarp => {
+            return Err(libc::EOPNOTSUPP);
+        }
         Type::IBV_QPT_UC | Type::IBV_QPT_UD => {}
         _ => return Err(state.unsupported(format_args!("queue pair type {}", kind.0))),
     }
     require(!init.send_cq.is_null() && !init.recv_cq.is_null())?;
-    let (send_cq, receive_cq) = (state.check::<Cq>(init.send_cq.cast())?, state.check::<Cq>(init.recv_cq.cast())?);
+    let (send_cq, receive_cq) =
+        (state.check::<Cq>(init.send_cq.cast())?, state.check::<Cq>(init.recv_cq.cast())?);
     let srq = state.check_optional::<Srq>(init.srq)?;
     require(send_cq.context == pd.context && receive_cq.context == pd.context)?;
     require(srq.is_none_or(|srq| srq.owner().depends_on(pd.context.owner())))?;
@@ -116,17 +131,23 @@ unsafe fn create(state: &mut State, pd: Handle<Pd>, init: &mut ibv_qp_init_attr)
         batch: Section::default(),
     };
     let parents = [pd.context.owner(), pd.owner(), send_cq.owner(), receive_cq.owner()];
-    let mut qp = state.adopt(device, &parents, ibv_qp_ex { qp_base, ..Default::default() }, private);
+    let mut qp =
+        state.adopt(device, &parents, ibv_qp_ex { qp_base, ..Default::default() }, private);
     srq.inspect(|srq| state.add_parent(qp.owner(), srq.owner()));
 
-    let (is_rxe, reliable, domain) = (model == Model::Rxe, kind == Type::IBV_QPT_RC, pd.owner().domain());
+    let (is_rxe, reliable, domain) =
+        (model == Model::Rxe, kind == Type::IBV_QPT_RC, pd.owner().domain());
     let config = QueueConfig {
         send_cq: send_cq.id,
         receive_cq: receive_cq.id,
         events: Some(pd.context.events),
         slots_free_on_poll: !is_rxe,
         reliable,
-        on_error: OnError::Enter(if reliable || is_rxe { QueueState::Error } else { QueueState::SendError }),
+        on_error: OnError::Enter(if reliable || is_rxe {
+            QueueState::Error
+        } else {
+            QueueState::SendError
+        }),
         waits_for_doorbell: is_rxe,
         connected: kind != Type::IBV_QPT_UD,
         serves: Access::NONE,
@@ -136,32 +157,47 @@ unsafe fn create(state: &mut State, pd: Handle<Pd>, init: &mut ibv_qp_init_attr)
         ..QueueConfig::new(qp.owner(), domain, kind.0 as u8, init.cap.max_send_wr)
     };
     qp.id = state.create_queue(config).inspect_err(|_| state.retire(qp.owner()))?;
-    let own = ReceiveConfig { slots_free_on_poll: !is_rxe, ..ReceiveConfig::new(qp.owner(), domain, init.cap.max_recv_wr) };
-    state.queues[qp.id].config.receives = srq.map_or_else(|| state.create_receive_queue(own), |srq| srq.id);
+    let own = ReceiveConfig {
+        slots_free_on_poll: !is_rxe,
+        ..ReceiveConfig::new(qp.owner(), domain, init.cap.max_recv_wr)
+    };
+    state.queues[qp.id].config.receives =
+        srq.map_or_else(|| state.create_receive_queue(own), |srq| srq.id);
     let record = &mut (*qp.c()).qp_base;
     (record.handle, record.qp_num) = (qp.owner().serial(), state.queues[qp.id].number());
     Ok(qp)
 }
 
-pub(super) unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: *mut ibv_qp_init_attr) -> *mut ibv_qp {
+pub(super) unsafe extern "C" fn ibv_create_qp(
+    pd: *mut ibv_pd,
+    init: *mut ibv_qp_init_attr,
+) -> *mut ibv_qp {
     created(enter("ibv_create_qp", pd, |state, pd| {
         let init = argument(state, init)?;
         create(state, pd, init)
     }))
 }
 
-pub(super) unsafe extern "C" fn create_ex(context: *mut ibv_context, init: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
+pub(super) unsafe extern "C" fn create_ex(
+    context: *mut ibv_context,
+    init: *mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
     created(enter("ibv_create_qp_ex", outer(context), |state, context: Handle<Context>| {
         let extended = *argument(state, init)?;
         let has = |mask: Mask| extended.comp_mask & mask.0 != 0;
-        let known = Mask::IBV_QP_INIT_ATTR_PD | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS | Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS;
-        if extended.comp_mask & !known.0 != 0 || (has(Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS) && extended.create_flags != 0) {
+        let known = Mask::IBV_QP_INIT_ATTR_PD
+            | Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
+            | Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS;
+        if extended.comp_mask & !known.0 != 0
+            || (has(Mask::IBV_QP_INIT_ATTR_CREATE_FLAGS) && extended.create_flags != 0)
+        {
             return Err(state.unsupported("XRC, RSS, TSO or a creation flag"));
         }
         require(has(Mask::IBV_QP_INIT_ATTR_PD))?;
         let pd = state.check::<Pd>(extended.pd)?;
         require(pd.context == context)?;
-        let operations = has(Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(extended.send_ops_flags);
+        let operations =
+            has(Mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS).then_some(extended.send_ops_flags);
         if operations.is_some_and(|wanted| wanted & !builder::supported(extended.qp_type) != 0) {
             return Err(libc::EOPNOTSUPP);
         }
@@ -181,7 +217,11 @@ pub(super) unsafe extern "C" fn ibv_qp_to_qp_ex(qp: *mut ibv_qp) -> *mut ibv_qp_
 }
 
 /// Bytes are not promised to land in order.
-pub(super) unsafe extern "C" fn ibv_query_qp_data_in_order(qp: *mut ibv_qp, _op: ibv_wr_opcode, _flags: u32) -> c_int {
+pub(super) unsafe extern "C" fn ibv_query_qp_data_in_order(
+    qp: *mut ibv_qp,
+    _op: ibv_wr_opcode,
+    _flags: u32,
+) -> c_int {
     enter_infallible("ibv_query_qp_data_in_order", qp.cast(), |_, _: Handle<Qp>| 0).unwrap_or(0)
 }
 
@@ -199,11 +239,16 @@ pub(super) unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
 
 unsafe fn group(state: &mut State, qp: Handle<Qp>, gid: *const ibv_gid) -> Result<u128> {
     let address = Ipv6Addr::from(*argument(state, gid.cast::<[u8; 16]>().cast_mut())?);
-    let is_group = address.is_multicast() || address.to_ipv4_mapped().is_some_and(|it| it.is_multicast());
+    let is_group =
+        address.is_multicast() || address.to_ipv4_mapped().is_some_and(|it| it.is_multicast());
     require(is_group && qp.kind == Type::IBV_QPT_UD).map(|()| address.into())
 }
 
-pub(super) unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
+pub(super) unsafe extern "C" fn ibv_attach_mcast(
+    qp: *mut ibv_qp,
+    gid: *const ibv_gid,
+    _lid: u16,
+) -> c_int {
     status(enter("ibv_attach_mcast", qp.cast(), |state, mut qp: Handle<Qp>| {
         let group = group(state, qp, gid)?;
         if !qp.groups.contains(&group) {
@@ -214,7 +259,11 @@ pub(super) unsafe extern "C" fn ibv_attach_mcast(qp: *mut ibv_qp, gid: *const ib
     }))
 }
 
-pub(super) unsafe extern "C" fn ibv_detach_mcast(qp: *mut ibv_qp, gid: *const ibv_gid, _lid: u16) -> c_int {
+pub(super) unsafe extern "C" fn ibv_detach_mcast(
+    qp: *mut ibv_qp,
+    gid: *const ibv_gid,
+    _lid: u16,
+) -> c_int {
     status(enter("ibv_detach_mcast", qp.cast(), |state, mut qp: Handle<Qp>| {
         let group = group(state, qp, gid)?;
         qp.groups.retain(|&other| other != group);

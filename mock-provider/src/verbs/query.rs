@@ -32,7 +32,8 @@ fn device_attributes(state: &State, index: usize) -> ibv_device_attr {
     use ibv_device_cap_flags as Can;
     let (device, model) = (&state.config.devices[index], Model::of(&state.config));
     let int = |limit: u32| limit.min(c_int::MAX as u32) as c_int;
-    let (queues, depth, sge) = (int(device.max_queues), int(device.max_queue_depth), int(device.max_sge));
+    let (queues, depth, sge) =
+        (int(device.max_queues), int(device.max_queue_depth), int(device.max_sge));
     let reads = c_int::from(device.max_read_depth);
     let can = Can::IBV_DEVICE_CURR_QP_STATE_MOD
         | Can::IBV_DEVICE_PORT_ACTIVE_EVENT
@@ -91,7 +92,10 @@ unsafe fn write_sized<T>(state: &mut State, value: &T, to: *mut T, size: usize) 
     Ok(())
 }
 
-pub(super) unsafe extern "C" fn ibv_query_device(context: *mut ibv_context, attr: *mut ibv_device_attr) -> c_int {
+pub(super) unsafe extern "C" fn ibv_query_device(
+    context: *mut ibv_context,
+    attr: *mut ibv_device_attr,
+) -> c_int {
     status(enter("ibv_query_device", outer(context), |state, context: Handle<Context>| {
         *argument(state, attr)? = device_attributes(state, context.owner().device());
         Ok(())
@@ -114,7 +118,8 @@ pub(super) unsafe extern "C" fn query_device_ex(
             ..Default::default()
         };
         if Model::of(&state.config).has_extras() {
-            attr.odp_caps.general_caps = (Paging::IBV_ODP_SUPPORT | Paging::IBV_ODP_SUPPORT_IMPLICIT).0.into();
+            attr.odp_caps.general_caps =
+                (Paging::IBV_ODP_SUPPORT | Paging::IBV_ODP_SUPPORT_IMPLICIT).0.into();
             let transports = &mut attr.odp_caps.per_transport_caps;
             // Send 1, receive 2, write 4, read 8, atomic 16, shared receive 32.
             (transports.rc_odp_caps, transports.uc_odp_caps, transports.ud_odp_caps) = (63, 39, 35);
@@ -125,7 +130,10 @@ pub(super) unsafe extern "C" fn query_device_ex(
     }))
 }
 
-pub(super) unsafe extern "C" fn query_clock(context: *mut ibv_context, values: *mut ibv_values_ex) -> c_int {
+pub(super) unsafe extern "C" fn query_clock(
+    context: *mut ibv_context,
+    values: *mut ibv_values_ex,
+) -> c_int {
     status(enter("ibv_query_rt_values_ex", outer(context), |state, _: Handle<Context>| {
         if !Model::of(&state.config).has_extras() {
             return Err(libc::EOPNOTSUPP);
@@ -146,14 +154,23 @@ pub(super) unsafe extern "C" fn query_port(
 ) -> c_int {
     status(enter("ibv_query_port", outer(context), |state, context: Handle<Context>| {
         let device = context.owner().device();
-        let (port, active) = (port(state, device, number.into())?, state.port_is_active(device, number));
+        let (port, active) =
+            (port(state, device, number.into())?, state.port_is_active(device, number));
         let (link_layer, flags, can) = if port.infiniband {
             (IBV_LINK_LAYER_INFINIBAND, 0, 0)
         } else {
-            (IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED.0, ibv_port_cap_flags::IBV_PORT_IP_BASED_GIDS.0)
+            (
+                IBV_LINK_LAYER_ETHERNET,
+                IBV_QPF_GRH_REQUIRED.0,
+                ibv_port_cap_flags::IBV_PORT_IP_BASED_GIDS.0,
+            )
         };
         let attr = ibv_port_attr {
-            state: if active { ibv_port_state::IBV_PORT_ACTIVE } else { ibv_port_state::IBV_PORT_DOWN },
+            state: if active {
+                ibv_port_state::IBV_PORT_ACTIVE
+            } else {
+                ibv_port_state::IBV_PORT_DOWN
+            },
             max_mtu: ibv_mtu::IBV_MTU_4096,
             active_mtu: ibv_mtu(port.mtu.trailing_zeros() - 7),
             gid_tbl_len: gid_table_length(port) as c_int,
@@ -200,7 +217,12 @@ fn gid_entry(port: &Port, port_num: u32, gid: Gid) -> ibv_gid_entry {
     }
 }
 
-pub(super) unsafe extern "C" fn ibv_query_gid(context: *mut ibv_context, number: u8, index: c_int, to: *mut ibv_gid) -> c_int {
+pub(super) unsafe extern "C" fn ibv_query_gid(
+    context: *mut ibv_context,
+    number: u8,
+    index: c_int,
+    to: *mut ibv_gid,
+) -> c_int {
     minus_one(enter("ibv_query_gid", outer(context), |state, context: Handle<Context>| {
         let raw = match gid(port(state, context.owner().device(), number.into())?, index as u32) {
             Err(libc::ENODATA) => [0; 16],
@@ -236,8 +258,11 @@ pub(super) unsafe extern "C" fn _ibv_query_gid_table(
 ) -> isize {
     let count = enter("ibv_query_gid_table", outer(context), |state, context: Handle<Context>| {
         let ports = (1..).zip(&state.config.devices[context.owner().device()].ports);
-        let entries: Vec<_> =
-            ports.flat_map(|(number, port)| port.gids.iter().map(move |&gid| gid_entry(port, number, gid))).collect();
+        let entries: Vec<_> = ports
+            .flat_map(|(number, port)| {
+                port.gids.iter().map(move |&gid| gid_entry(port, number, gid))
+            })
+            .collect();
         require(flags == 0 && entries.len() <= room)?;
         for (index, entry) in entries.iter().enumerate() {
             write_sized(state, entry, to.wrapping_byte_add(index * size), size)?;
@@ -247,7 +272,12 @@ pub(super) unsafe extern "C" fn _ibv_query_gid_table(
     count.unwrap_or_else(|error| -(error as isize))
 }
 
-pub(super) unsafe extern "C" fn ibv_query_pkey(context: *mut ibv_context, number: u8, index: c_int, to: *mut u16) -> c_int {
+pub(super) unsafe extern "C" fn ibv_query_pkey(
+    context: *mut ibv_context,
+    number: u8,
+    index: c_int,
+    to: *mut u16,
+) -> c_int {
     minus_one(enter("ibv_query_pkey", outer(context), |state, context: Handle<Context>| {
         port(state, context.owner().device(), number.into())?;
         require(index == 0)?;
@@ -256,7 +286,11 @@ pub(super) unsafe extern "C" fn ibv_query_pkey(context: *mut ibv_context, number
     }))
 }
 
-pub(super) unsafe extern "C" fn ibv_get_pkey_index(context: *mut ibv_context, number: u8, key: u16) -> c_int {
+pub(super) unsafe extern "C" fn ibv_get_pkey_index(
+    context: *mut ibv_context,
+    number: u8,
+    key: u16,
+) -> c_int {
     minus_one(enter("ibv_get_pkey_index", outer(context), |state, context: Handle<Context>| {
         port(state, context.owner().device(), number.into())?;
         if key == DEFAULT_PKEY { Ok(0) } else { Err(libc::ENOENT) }

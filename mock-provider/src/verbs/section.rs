@@ -20,7 +20,12 @@ impl<T> Section<T> {
     /// Waits for other threads to leave. It is false if this one is inside already.
     pub fn begin(&self) -> bool {
         loop {
-            match self.holder.compare_exchange(0, this_thread(), Ordering::Acquire, Ordering::Relaxed) {
+            match self.holder.compare_exchange(
+                0,
+                this_thread(),
+                Ordering::Acquire,
+                Ordering::Relaxed,
+            ) {
                 Ok(_) => return true,
                 Err(holder) if holder == this_thread() => return false,
                 Err(_) => std::thread::yield_now(),

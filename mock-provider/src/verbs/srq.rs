@@ -28,14 +28,27 @@ impl Child for Srq {
     }
 }
 
-pub(super) unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_srq_init_attr) -> *mut ibv_srq {
+pub(super) unsafe extern "C" fn ibv_create_srq(
+    pd: *mut ibv_pd,
+    init: *mut ibv_srq_init_attr,
+) -> *mut ibv_srq {
     created(enter("ibv_create_srq", pd, |state, pd: Handle<Pd>| {
-        let (init, device, model) = (argument(state, init)?, pd.owner().device(), Model::of(&state.config));
+        let (init, device, model) =
+            (argument(state, init)?, pd.owner().device(), Model::of(&state.config));
         let limits = &state.config.devices[device];
-        require((1..=limits.max_queue_depth).contains(&init.attr.max_wr) && init.attr.max_sge <= limits.max_sge)?;
+        require(
+            (1..=limits.max_queue_depth).contains(&init.attr.max_wr)
+                && init.attr.max_sge <= limits.max_sge,
+        )?;
         room_for::<Srq>(state, device, limits.max_queues)?;
-        (init.attr.max_wr, init.attr.max_sge) = (model.queue_depth(init.attr.max_wr), init.attr.max_sge.max(1));
-        let record = ibv_srq { context: pd.context.public(), srq_context: init.srq_context, pd: pd.c(), ..Default::default() };
+        (init.attr.max_wr, init.attr.max_sge) =
+            (model.queue_depth(init.attr.max_wr), init.attr.max_sge.max(1));
+        let record = ibv_srq {
+            context: pd.context.public(),
+            srq_context: init.srq_context,
+            pd: pd.c(),
+            ..Default::default()
+        };
         let private = Srq { id: ReceiveId::default(), max_sge: init.attr.max_sge, model };
         let mut srq = state.adopt(device, &pd.lineage(), record, private);
         srq.id = state.create_receive_queue(ReceiveConfig {
@@ -48,7 +61,11 @@ pub(super) unsafe extern "C" fn ibv_create_srq(pd: *mut ibv_pd, init: *mut ibv_s
     }))
 }
 
-pub(super) unsafe extern "C" fn ibv_modify_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr, mask: c_int) -> c_int {
+pub(super) unsafe extern "C" fn ibv_modify_srq(
+    srq: *mut ibv_srq,
+    attr: *mut ibv_srq_attr,
+    mask: c_int,
+) -> c_int {
     status(enter("ibv_modify_srq", srq, |state, srq: Handle<Srq>| {
         let (attr, device) = (argument(state, attr)?, srq.owner().device());
         state.usable(device)?;
@@ -56,7 +73,10 @@ pub(super) unsafe extern "C" fn ibv_modify_srq(srq: *mut ibv_srq, attr: *mut ibv
         let queue = &mut state.receives[srq.id];
         let mut config = queue.config;
         if mask as u32 & Mask::IBV_SRQ_MAX_WR.0 != 0 {
-            require((queue.len().max(1) as u32..=state.config.devices[device].max_queue_depth).contains(&attr.max_wr))?;
+            require(
+                (queue.len().max(1) as u32..=state.config.devices[device].max_queue_depth)
+                    .contains(&attr.max_wr),
+            )?;
             config.depth = srq.model.queue_depth(attr.max_wr);
             attr.max_wr = config.depth;
         }
@@ -72,7 +92,8 @@ pub(super) unsafe extern "C" fn ibv_modify_srq(srq: *mut ibv_srq, attr: *mut ibv
 pub(super) unsafe extern "C" fn ibv_query_srq(srq: *mut ibv_srq, attr: *mut ibv_srq_attr) -> c_int {
     status(enter("ibv_query_srq", srq, |state, srq: Handle<Srq>| {
         let ReceiveConfig { depth, limit, .. } = state.receives[srq.id].config;
-        *argument(state, attr)? = ibv_srq_attr { max_wr: depth, max_sge: srq.max_sge, srq_limit: limit };
+        *argument(state, attr)? =
+            ibv_srq_attr { max_wr: depth, max_sge: srq.max_sge, srq_limit: limit };
         Ok(())
     }))
 }
