@@ -430,7 +430,6 @@ impl State {
             work.request.outcome = Some(Status::LocalLength);
         }
         let queue = &mut self.queues[id];
-        work.request.route = request.route.or(queue.config.peer);
         queue.sequence = queue.sequence.wrapping_add(1);
         queue.used += u32::from(!request.weightless);
         work.progress = Progress { sequence: queue.sequence, ..Progress::default() };

@@ -76,7 +76,7 @@ impl State {
             return true;
         }
         let nowhere = Route { to: Address { device: Address::NO_DEVICE, number: 0 }, secret: 0 };
-        let route = work.request.route.unwrap_or(nowhere);
+        let route = work.request.route.or(self.queues[id].config.peer).unwrap_or(nowhere);
         if !self.link_carries(id, &work, route.to.device) {
             self.judge(id, work, Verdict::Silence);
         } else if let Some(status) = work.progress.executed {

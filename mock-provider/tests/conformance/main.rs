@@ -10,6 +10,12 @@
 /// known difference, which `docs/mock-fidelity.md` explains.
 macro_rules! cases {
     ($($case:ident)* $(; softroce only: $($real:ident)*)?) => {
+        mod mock {
+            $(#[test]
+            fn $case() {
+                super::$case(&crate::harness::Bench::mock());
+            })*
+        }
         mod softroce {
             $(cases!(@softroce $case);)*
             $($(cases!(@softroce $real);)*)?

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use rdma_mock::{Fabric, Fault, Profile};
+
 use super::*;
 
 /// How long something that must happen may take, under emulation on a busy machine.
@@ -12,13 +14,14 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const WATCH: Duration = Duration::from_millis(60);
 
 enum Backend {
+    Mock(Fabric),
     /// Cases take turns, since they share the devices and the locked-memory account.
     SoftRoce(#[allow(dead_code)] MutexGuard<'static, ()>),
 }
 
 pub struct Bench {
     pub lib: Library,
-    pub cm: CmLibrary,
+    cm: Option<CmLibrary>,
     pub a: Node,
     pub b: Node,
     /// Those that no case has destroyed or disowned.
@@ -66,11 +69,20 @@ impl Bench {
     pub fn softroce() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        Self::new(CmLibrary::load().unwrap(), Backend::SoftRoce(turn))
+        let cm = CmLibrary::load().unwrap();
+        Self::new(cm.verbs().unwrap().clone(), Some(cm), Backend::SoftRoce(turn))
     }
 
-    fn new(cm: CmLibrary, backend: Backend) -> Self {
-        let lib = cm.verbs().unwrap().clone();
+    pub fn mock() -> Self {
+        let fabric = Fabric::builder().profile(Profile::Rxe).patience(PATIENCE).build();
+        Self::new(fabric.verbs(), None, Backend::Mock(fabric))
+    }
+
+    pub fn cm(&self) -> &CmLibrary {
+        self.cm.as_ref().expect("a connection manager")
+    }
+
+    fn new(lib: Library, cm: Option<CmLibrary>, backend: Backend) -> Self {
         let (a, b) = (Node::open(&lib, 0), Node::open(&lib, 1));
         Self { lib, cm, a, b, queue_pairs: RefCell::default(), backend }
     }
@@ -84,6 +96,9 @@ impl Bench {
                 return result;
             }
             assert!(start.elapsed() < PATIENCE, "it never happened");
+            if let Backend::Mock(fabric) = &self.backend {
+                fabric.advance(Duration::from_millis(1));
+            }
             std::thread::yield_now();
         }
     }
@@ -95,6 +110,7 @@ impl Bench {
 
     pub fn watch_for(&self, time: Duration) {
         match &self.backend {
+            Backend::Mock(fabric) => fabric.advance(time),
             Backend::SoftRoce(_) => std::thread::sleep(time),
         }
     }
@@ -111,6 +127,11 @@ impl Bench {
                 become_user(0);
                 unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &self.0) };
             }
+        }
+        if let Backend::Mock(fabric) = &self.backend {
+            let limit = if bytes == 0 { 0 } else { bytes as u64 + fabric.counters().locked_bytes };
+            fabric.inject(Fault::locked_memory(limit));
+            return body();
         }
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
@@ -203,6 +224,13 @@ impl Drop for Bench {
         }
         for node in [self.a, self.b] {
             unsafe { self.lib.ibv_close_device(node.context) };
+        }
+        // The cases misuse the library on purpose, but never in a way that would crash it.
+        if let Backend::Mock(fabric) = &self.backend {
+            fabric.take_leaks();
+            let mut crashes = fabric.take_violations();
+            crashes.retain(|violation| violation.rule() == rdma_mock::Rule::Crash);
+            assert!(crashes.is_empty() || std::thread::panicking(), "{crashes:?}");
         }
     }
 }
