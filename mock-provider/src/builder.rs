@@ -30,6 +30,8 @@ impl fmt::Debug for Reporter {
 pub(crate) struct Config {
     pub devices: Vec<Device>,
     pub profiles: Vec<Profile>,
+    #[cfg(feature = "efa")]
+    pub libfabric: crate::libfabric::Settings,
     pub timing: Timing,
     pub fragment: Option<u32>,
     pub reuse_numbers: Option<bool>,

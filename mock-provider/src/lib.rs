@@ -13,6 +13,8 @@ mod device_memory;
 mod engine;
 mod fabric;
 mod fault;
+#[cfg(feature = "efa")]
+mod libfabric;
 mod parse;
 mod profile;
 mod status;
@@ -26,6 +28,8 @@ pub use device::{Device, Port};
 pub use device_memory::DeviceMemory;
 pub use fabric::{Fabric, Injection, sweep};
 pub use fault::Fault;
+#[cfg(feature = "efa")]
+pub use libfabric::EfaNic;
 pub use parse::ParseError;
 pub use profile::Profile;
 pub use status::Status;

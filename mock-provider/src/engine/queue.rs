@@ -127,6 +127,8 @@ pub(crate) struct QueueConfig {
     pub fails_on_bad_request: bool,
     /// Whether such a failure, and the first packet in `Receiving`, raise an event.
     pub announces: bool,
+    /// Whether a refused key or range raises an event although the queue carries on.
+    pub announces_bad_access: bool,
     /// Whether `Error` flushes `receives`. Otherwise it raises [`EventKind::LastReceive`].
     pub flushes_receives: bool,
     /// Whether a write with immediate data consumes a receive.
@@ -180,6 +182,7 @@ impl QueueConfig {
             remote_keys_are_aliases: false,
             fails_on_bad_request: true,
             announces: true,
+            announces_bad_access: false,
             flushes_receives: true,
             immediate_takes_receive: true,
             truncates: false,

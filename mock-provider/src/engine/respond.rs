@@ -188,6 +188,8 @@ impl State {
                 _ => EventKind::QueueRequestError,
             };
             self.fail_queue(id, (queue.config.announces && !consumed).then_some(kind));
+        } else if queue.config.announces_bad_access && refusal.theirs == Status::RemoteAccess {
+            self.raise(queue.config.events, EventKind::QueueAccessError, Some(queue.config.owner));
         }
         Verdict::Failed(refusal.theirs)
     }

@@ -1,0 +1,202 @@
+//! The many spellings of a data call.
+
+use std::ffi::c_void;
+
+use efa_sys::*;
+
+use super::post::Call;
+use super::table;
+
+type Bytes = *const c_void;
+type Room = *mut c_void;
+type Opaque = *mut c_void;
+type Pieces = *const iovec;
+type Descriptors = *mut *mut c_void;
+
+const SEND: u64 = FI_MSG | FI_SEND;
+const RECEIVE: u64 = FI_MSG | FI_RECV;
+const TAGGED_SEND: u64 = FI_TAGGED | FI_SEND;
+const TAGGED_RECEIVE: u64 = FI_TAGGED | FI_RECV;
+const READ: u64 = FI_RMA | FI_READ;
+const WRITE: u64 = FI_RMA | FI_WRITE;
+
+/// Declares entry points. Each fills a [`Call`] from its arguments, by their names.
+macro_rules! calls {
+    ($($name:ident = $kind:ident $($inject:ident)? ($($arg:ident: $type:ty),*);)*) => {$(
+        unsafe extern "C" fn $name(endpoint: *mut fid_ep, $($arg: $type),*) -> isize {
+            let mut parts = Parts::default();
+            $(parts.$arg($arg);)*
+            $(parts.$inject();)?
+            parts.post(stringify!($name), endpoint, $kind)
+        }
+    )*};
+}
+
+/// A [`Call`], and what it points to when the C function takes a single buffer or remote range.
+struct Parts {
+    call: Call,
+    piece: Option<iovec>,
+    descriptor: Opaque,
+    remote: Option<fi_rma_iov>,
+}
+
+impl Default for Parts {
+    fn default() -> Self {
+        Self { call: Call::BLANK, piece: None, descriptor: std::ptr::null_mut(), remote: None }
+    }
+}
+
+macro_rules! setters {
+    ($($name:ident: $type:ty;)*) => {$(
+        fn $name(&mut self, value: $type) {
+            self.call.$name = value.into();
+        }
+    )*};
+}
+
+/// Reads the fields that all three kinds of message record have.
+macro_rules! from_record {
+    ($record:expr, $($extra:ident: $field:ident),*) => {
+        match $record.as_ref() {
+            // The call is then reported for its null buffers.
+            None => Call { count: 1, ..Call::BLANK },
+            Some(record) => Call {
+                pieces: record.msg_iov,
+                descriptors: record.desc,
+                count: record.iov_count,
+                peer: record.addr,
+                context: record.context,
+                data: Some(record.data),
+                $($extra: record.$field,)*
+                ..Call::BLANK
+            },
+        }
+    };
+}
+
+#[allow(clippy::useless_conversion)]
+impl Parts {
+    setters! {
+        pieces: Pieces; descriptors: Descriptors; count: usize; peer: fi_addr_t; context: Opaque;
+        data: u64; tag: u64; ignore: u64;
+    }
+
+    fn bytes(&mut self, start: Bytes) {
+        self.piece = Some(iovec { iov_base: start.cast_mut(), iov_len: 0 });
+    }
+
+    fn len(&mut self, len: usize) {
+        self.piece.iter_mut().for_each(|piece| piece.iov_len = len);
+    }
+
+    fn descriptor(&mut self, descriptor: Opaque) {
+        self.descriptor = descriptor;
+    }
+
+    fn address(&mut self, addr: u64) {
+        self.remote = Some(fi_rma_iov { addr, len: 0, key: 0 });
+    }
+
+    fn key(&mut self, key: u64) {
+        self.remote.iter_mut().for_each(|remote| remote.key = key);
+    }
+
+    unsafe fn message(&mut self, record: *const fi_msg) {
+        self.call = from_record!(record,);
+    }
+
+    unsafe fn tagged_message(&mut self, record: *const fi_msg_tagged) {
+        self.call = from_record!(record, tag: tag, ignore: ignore);
+    }
+
+    unsafe fn rma_message(&mut self, record: *const fi_msg_rma) {
+        self.call = from_record!(record, remote: rma_iov, remote_count: rma_iov_count);
+    }
+
+    fn flags(&mut self, flags: u64) {
+        self.call.flags = Some(flags);
+        self.call.data.take_if(|_| flags & FI_REMOTE_CQ_DATA == 0);
+    }
+
+    fn injected(&mut self) {
+        self.call.is_inject = true;
+    }
+
+    unsafe fn post(mut self, name: &'static str, endpoint: *mut fid_ep, kind: u64) -> isize {
+        let mut call = self.call;
+        if let Some(piece) = &self.piece {
+            (call.pieces, call.descriptors, call.count) = (piece, &raw mut self.descriptor, 1);
+        }
+        if let Some(remote) = &mut self.remote {
+            let count = if call.pieces.is_null() { 0 } else { call.count };
+            remote.len =
+                (0..count).fold(0, |len, at| (*call.pieces.add(at)).iov_len.saturating_add(len));
+            (call.remote, call.remote_count) = (remote, 1);
+        }
+        call.post(name, endpoint, kind)
+    }
+}
+
+calls! {
+    fi_recv = RECEIVE (bytes: Room, len: usize, descriptor: Opaque, peer: u64, context: Opaque);
+    fi_recvv = RECEIVE (pieces: Pieces, descriptors: Descriptors, count: usize, peer: u64,
+        context: Opaque);
+    fi_recvmsg = RECEIVE (message: *const fi_msg, flags: u64);
+    fi_send = SEND (bytes: Bytes, len: usize, descriptor: Opaque, peer: u64, context: Opaque);
+    fi_sendv = SEND (pieces: Pieces, descriptors: Descriptors, count: usize, peer: u64,
+        context: Opaque);
+    fi_sendmsg = SEND (message: *const fi_msg, flags: u64);
+    fi_inject = SEND injected (bytes: Bytes, len: usize, peer: u64);
+    fi_senddata = SEND (bytes: Bytes, len: usize, descriptor: Opaque, data: u64, peer: u64,
+        context: Opaque);
+    fi_injectdata = SEND injected (bytes: Bytes, len: usize, data: u64, peer: u64);
+
+    fi_trecv = TAGGED_RECEIVE (bytes: Room, len: usize, descriptor: Opaque, peer: u64, tag: u64,
+        ignore: u64, context: Opaque);
+    fi_trecvv = TAGGED_RECEIVE (pieces: Pieces, descriptors: Descriptors, count: usize, peer: u64,
+        tag: u64, ignore: u64, context: Opaque);
+    fi_trecvmsg = TAGGED_RECEIVE (tagged_message: *const fi_msg_tagged, flags: u64);
+    fi_tsend = TAGGED_SEND (bytes: Bytes, len: usize, descriptor: Opaque, peer: u64, tag: u64,
+        context: Opaque);
+    fi_tsendv = TAGGED_SEND (pieces: Pieces, descriptors: Descriptors, count: usize, peer: u64,
+        tag: u64, context: Opaque);
+    fi_tsendmsg = TAGGED_SEND (tagged_message: *const fi_msg_tagged, flags: u64);
+    fi_tinject = TAGGED_SEND injected (bytes: Bytes, len: usize, peer: u64, tag: u64);
+    fi_tsenddata = TAGGED_SEND (bytes: Bytes, len: usize, descriptor: Opaque, data: u64, peer: u64,
+        tag: u64, context: Opaque);
+    fi_tinjectdata = TAGGED_SEND injected (bytes: Bytes, len: usize, data: u64, peer: u64, tag: u64);
+
+    fi_read = READ (bytes: Room, len: usize, descriptor: Opaque, peer: u64, address: u64, key: u64,
+        context: Opaque);
+    fi_readv = READ (pieces: Pieces, descriptors: Descriptors, count: usize, peer: u64,
+        address: u64, key: u64, context: Opaque);
+    fi_readmsg = READ (rma_message: *const fi_msg_rma, flags: u64);
+    fi_write = WRITE (bytes: Bytes, len: usize, descriptor: Opaque, peer: u64, address: u64,
+        key: u64, context: Opaque);
+    fi_writev = WRITE (pieces: Pieces, descriptors: Descriptors, count: usize, peer: u64,
+        address: u64, key: u64, context: Opaque);
+    fi_writemsg = WRITE (rma_message: *const fi_msg_rma, flags: u64);
+    fi_inject_write = WRITE injected (bytes: Bytes, len: usize, peer: u64, address: u64, key: u64);
+    fi_writedata = WRITE (bytes: Bytes, len: usize, descriptor: Opaque, data: u64, peer: u64,
+        address: u64, key: u64, context: Opaque);
+    fi_inject_writedata = WRITE injected (bytes: Bytes, len: usize, data: u64, peer: u64,
+        address: u64, key: u64);
+}
+
+table! {
+    messages: fi_ops_msg {
+        recv: fi_recv, recvv: fi_recvv, recvmsg: fi_recvmsg,
+        send: fi_send, sendv: fi_sendv, sendmsg: fi_sendmsg,
+        inject: fi_inject, senddata: fi_senddata, injectdata: fi_injectdata,
+    }
+    tagged: fi_ops_tagged {
+        recv: fi_trecv, recvv: fi_trecvv, recvmsg: fi_trecvmsg,
+        send: fi_tsend, sendv: fi_tsendv, sendmsg: fi_tsendmsg,
+        inject: fi_tinject, senddata: fi_tsenddata, injectdata: fi_tinjectdata,
+    }
+    rma: fi_ops_rma {
+        read: fi_read, readv: fi_readv, readmsg: fi_readmsg,
+        write: fi_write, writev: fi_writev, writemsg: fi_writemsg,
+        inject: fi_inject_write, writedata: fi_writedata, injectdata: fi_inject_writedata,
+    }
+}

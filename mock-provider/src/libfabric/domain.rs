@@ -1,0 +1,115 @@
+//! Fabrics and domains.
+
+use std::ffi::{c_int, c_void};
+
+use efa_sys::*;
+
+use super::{
+    Flavour, addresses, close, completion, endpoint, errors, header, memory, offer, required,
+    status, table, text,
+};
+use crate::engine::{Access, Backing, Engine, Handle, Object, RegionSpec, enter};
+
+pub(super) struct Fabric {
+    flavour: Flavour,
+    api: u32,
+}
+
+impl Object for Fabric {
+    type C = fid_fabric;
+    const KIND: &'static str = "fabric";
+}
+
+pub(super) struct Domain {
+    pub flavour: Flavour,
+    /// The version that was given to `fi_getinfo`, which says how large the program's records are.
+    pub api: u32,
+    pub caps: u64,
+    /// Unless the program must register its buffers, a key that covers all of its memory.
+    pub implicit_key: Option<u32>,
+}
+
+impl Object for Domain {
+    type C = fid_domain;
+    const KIND: &'static str = "domain";
+}
+
+table! {
+    fabric_basics: fi_ops { close: close_fabric }
+    fabric_ops: fi_ops_fabric {
+        domain: open_domain,
+        eq_open: errors::open_event_queue,
+        trywait: completion::try_wait,
+    }
+    domain_basics: fi_ops { close: close_domain }
+    domain_ops: fi_ops_domain {
+        av_open: addresses::open,
+        cq_open: completion::open,
+        endpoint: endpoint::open,
+    }
+    region_ops: fi_ops_mr {
+        reg: memory::register,
+        regv: memory::register_pieces,
+        regattr: memory::register_attributes,
+    }
+}
+
+pub(super) unsafe fn open_fabric(
+    engine: &Engine,
+    attributes: *mut fi_fabric_attr,
+    fabric: *mut *mut fid_fabric,
+    context: *mut c_void,
+) -> c_int {
+    status(engine.call("fi_fabric", |state| {
+        let attributes = required(state, "the attributes", attributes)?;
+        let name = text(attributes.name);
+        let offered = Flavour::offered(state).iter().find(|flavour| Some(flavour.name()) == name);
+        let (flavour, api) = (*offered.ok_or(FI_ENODATA)?, attributes.api_version);
+        let fid = header(FI_CLASS_FABRIC, context, fabric_basics());
+        let record = fid_fabric { fid, ops: fabric_ops(), api_version: api };
+        *fabric = state.adopt(0, &[], record, Fabric { flavour, api }).c();
+        Ok(())
+    }))
+}
+
+unsafe extern "C" fn close_fabric(fabric: *mut fid) -> c_int {
+    close::<Fabric>(fabric, |_, _| Ok(()))
+}
+
+unsafe extern "C" fn open_domain(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    domain: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    status(enter("fi_domain", fabric, |state, fabric: Handle<Fabric>| {
+        let info = required(state, "the description", info)?;
+        let attributes = required(state, "its domain_attr", info.domain_attr)?;
+        let is_named =
+            |&device: &usize| Some(&*offer::domain_name(state, device)) == text(attributes.name);
+        let device = (0..state.config.devices.len()).find(is_named).ok_or(FI_ENODEV)?;
+        state.usable(device)?;
+        let fid = header(FI_CLASS_DOMAIN, context, domain_basics());
+        let record = fid_domain { fid, ops: domain_ops(), mr: region_ops() };
+        let private = Domain {
+            flavour: fabric.flavour,
+            api: fabric.api,
+            caps: info.caps,
+            implicit_key: None,
+        };
+        let mut made = state.adopt(device, &[fabric.owner()], record, private);
+        if fabric.flavour == Flavour::Efa && attributes.mr_mode & FI_MR_LOCAL == 0 {
+            let all = RegionSpec::host(made.owner().domain(), 0, usize::MAX, Access::LOCAL_WRITE);
+            made.implicit_key =
+                state.register(RegionSpec { backing: Backing::OnDemand(0), ..all }).ok();
+        }
+        *domain = made.c();
+        Ok(())
+    }))
+}
+
+unsafe extern "C" fn close_domain(domain: *mut fid) -> c_int {
+    close(domain, |state, domain: Handle<Domain>| {
+        domain.implicit_key.map_or(Ok(()), |key| state.deregister(key, domain))
+    })
+}

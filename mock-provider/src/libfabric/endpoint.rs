@@ -1,0 +1,352 @@
+//! The life and the options of an endpoint.
+
+use std::ffi::{c_int, c_void};
+use std::time::Duration;
+
+use efa_sys::*;
+
+use super::addresses::{self, Vector};
+use super::completion::Queue;
+use super::domain::Domain;
+use super::errors::EventQueue;
+use super::{Flavour, calls, close, count, give_bytes, header, required, since, status, table};
+use crate::Rule;
+use crate::engine::{
+    Access, EventKind, EventsId, Handle, Object, OnError, Owner, QueueConfig, QueueId, QueueState,
+    ReceiveConfig, ReceiveId, Result, Route, Set, State, enter,
+};
+
+/// How much `efa` buffers of messages that match no receive.
+const UNEXPECTED_BYTES: usize = 256 << 20;
+
+/// The transmit or the receive side.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Side {
+    pub queue: Option<Handle<Queue>>,
+    /// Only requests with `FI_COMPLETION` report success.
+    pub is_selective: bool,
+    pub usual_flags: u64,
+}
+
+pub(super) struct Endpoint {
+    pub domain: Handle<Domain>,
+    pub queue: QueueId,
+    pub receives: ReceiveId,
+    events: EventsId,
+    pub qkey: u32,
+    pub caps: u64,
+    pub transmit: Side,
+    pub receive: Side,
+    pub vector: Option<Handle<Vector>>,
+    event_queue: Option<Handle<EventQueue>>,
+    pub is_enabled: bool,
+    pub skips_handshake: bool,
+    /// The peers that have answered.
+    pub acquainted: Set<fi_addr_t>,
+    /// How many requests wait for a handshake.
+    pub awaiting_handshake: u32,
+    /// The contexts that `efa-direct` has written to.
+    pub contexts: Set<u64>,
+}
+
+impl Object for Endpoint {
+    type C = fid_ep;
+    const KIND: &'static str = "ep";
+}
+
+impl Handle<Endpoint> {
+    pub(super) fn flavour(self) -> Flavour {
+        self.domain.flavour
+    }
+
+    /// The work that `efa` does only while one of the endpoint's completion queues is read.
+    pub(super) fn progress(self, state: &mut State) {
+        state.serve(self.queue);
+        while state.has_events(self.events) {
+            let code = match state.take_event(self.events).map(|event| event.kind) {
+                Some(EventKind::QueueAccessError) => efa_errno::RMA_ADDR,
+                _ => efa_errno::LOCAL_QP_INTERNAL_ERROR,
+            };
+            match self.event_queue {
+                Some(mut queue) => queue.errors.push_back((self.c().cast(), FI_EINVAL, code)),
+                None => state.violation(
+                    Rule::Crash,
+                    self,
+                    "an error belongs to no request, and with no event queue the provider aborts",
+                ),
+            }
+        }
+    }
+}
+
+table! {
+    basics: fi_ops { close: close_endpoint, bind: bind, control: control }
+    operations: fi_ops_ep { cancel: cancel, getopt: get_option, setopt: set_option }
+    naming: fi_ops_cm { getname: get_name }
+    no_tagged: fi_ops_tagged {}
+    no_atomics: fi_ops_atomic {}
+    no_collectives: fi_ops_collective {}
+}
+
+pub(super) unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    endpoint: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    status(enter("fi_endpoint", domain, |state, domain: Handle<Domain>| {
+        let info = required(state, "the description", info)?;
+        let transmit = required(state, "its tx_attr", info.tx_attr)?;
+        let receive = required(state, "its rx_attr", info.rx_attr)?;
+        let (parent, flavour) = (domain.owner(), domain.flavour);
+        state.usable(parent.device())?;
+        let limits = &state.config.devices[parent.device()];
+        if transmit.size.max(receive.size) > limits.max_queue_depth as usize {
+            return Err(FI_EINVAL);
+        } else if state.population::<Endpoint>(parent.device()) >= limits.max_queues {
+            return Err(FI_ENOMEM);
+        }
+        let record = fid_ep {
+            fid: header(FI_CLASS_EP, context, basics()),
+            ops: operations(),
+            cm: naming(),
+            msg: calls::messages(),
+            rma: calls::rma(),
+            tagged: flavour.choose(calls::tagged(), no_tagged()),
+            atomic: no_atomics(),
+            collective: no_collectives(),
+        };
+        // The seed gives every process the same numbers.
+        let salt = state.config.folder.as_ref().map_or(0, |_| std::process::id());
+        let private = Endpoint {
+            domain,
+            queue: QueueId::default(),
+            receives: ReceiveId::default(),
+            events: state.create_events(None)?,
+            qkey: (state.random() as u32 ^ salt) & 0x7fff_ffff,
+            caps: info.caps,
+            transmit: Side { usual_flags: transmit.op_flags, ..Side::default() },
+            receive: Side { usual_flags: receive.op_flags, ..Side::default() },
+            vector: None,
+            event_queue: None,
+            is_enabled: false,
+            skips_handshake: flavour == Flavour::Direct,
+            acquainted: Set::default(),
+            awaiting_handshake: 0,
+            contexts: Set::default(),
+        };
+        let mut made = state.adopt(parent.device(), &[parent], record, private);
+        made.receives = state.create_receive_queue(ReceiveConfig {
+            unexpected_bytes: flavour.choose(UNEXPECTED_BYTES, 0),
+            ..ReceiveConfig::new(made.owner(), parent.domain(), receive.size as u32)
+        });
+        made.queue = state.create_queue(configure(made, info)).inspect_err(|_| {
+            state.destroy_receive_queue(made.receives);
+            state.destroy_events(made.events);
+            state.retire(made.owner());
+        })?;
+        *endpoint = made.c();
+        Ok(())
+    }))
+}
+
+unsafe fn configure(endpoint: Handle<Endpoint>, info: &fi_info) -> QueueConfig {
+    let (flavour, transmit) = (endpoint.flavour(), &*info.tx_attr);
+    let (domain, protocol) = (endpoint.domain.owner().domain(), flavour.choose(32, 33));
+    let mut config = QueueConfig::new(endpoint.owner(), domain, protocol, transmit.size as u32);
+    let is_emulated = flavour == Flavour::Efa;
+    let is_managed = info
+        .domain_attr
+        .as_ref()
+        .is_none_or(|domain| domain.resource_mgmt != fi_resource_mgmt::FI_RM_DISABLED);
+    let served = |cap, access| if info.caps & cap == 0 { Access::NONE } else { access };
+    config.retry.not_ready_count = (is_emulated && !is_managed).then_some(3);
+    config.retry.not_ready_delay = Duration::from_micros(100);
+    QueueConfig {
+        receives: endpoint.receives,
+        events: Some(endpoint.events),
+        ordered: transmit.msg_order & FI_ORDER_SAS != 0,
+        learns_of_absence: true,
+        on_error: OnError::Continue,
+        connected: false,
+        secret: Some(endpoint.qkey),
+        wrong_secret: Some(crate::Status::PeerGone),
+        serves: served(FI_REMOTE_READ, Access::REMOTE_READ)
+            | served(FI_REMOTE_WRITE, Access::REMOTE_WRITE),
+        known_senders: flavour.choose(None, Some(Set::default())),
+        fails_on_bad_request: false,
+        announces_bad_access: is_emulated,
+        immediate_takes_receive: info.mode & FI_RX_CQ_DATA != 0 && !is_emulated,
+        truncates: is_emulated,
+        writes_outlive_regions: is_emulated,
+        needs_polling: is_emulated,
+        ..config
+    }
+}
+
+/// What is in flight vanishes without completions.
+unsafe extern "C" fn close_endpoint(endpoint: *mut fid) -> c_int {
+    close(endpoint, |state, endpoint: Handle<Endpoint>| {
+        state.destroy_queue(endpoint.queue);
+        state.destroy_receive_queue(endpoint.receives);
+        state.destroy_events(endpoint.events);
+        for mut queue in [endpoint.transmit.queue, endpoint.receive.queue].into_iter().flatten() {
+            queue.endpoints.retain(|&other| other != endpoint);
+            if endpoint.flavour() == Flavour::Direct {
+                state.purge(queue.id, |completion| completion.queue == endpoint.queue);
+            }
+        }
+        if let Some(mut vector) = endpoint.vector {
+            vector.endpoints.retain(|&other| other != endpoint);
+            vector.has_lost_an_endpoint = true;
+        }
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn bind(endpoint: *mut fid, object: *mut fid, flags: u64) -> c_int {
+    status(enter("fi_ep_bind", endpoint.cast(), |state, mut endpoint: Handle<Endpoint>| {
+        let class = required(state, "the object", object)?.fclass;
+        if endpoint.is_enabled {
+            return Err(FI_EOPBADSTATE);
+        }
+        let parent: Owner = match class {
+            FI_CLASS_AV if endpoint.vector.is_none() => {
+                let mut vector = state.check::<Vector>(object.cast())?;
+                if !since(state, 2, 1) && !vector.endpoints.is_empty() {
+                    return Err(FI_ENOSYS);
+                }
+                vector.endpoints.push(endpoint);
+                endpoint.vector.insert(vector).owner()
+            }
+            FI_CLASS_EQ => endpoint.event_queue.insert(state.check(object.cast())?).owner(),
+            FI_CLASS_CQ => bind_queue(endpoint, state.check(object.cast())?, flags)?,
+            _ => return Err(FI_EINVAL),
+        };
+        state.add_parent(endpoint.owner(), parent);
+        Ok(())
+    }))
+}
+
+fn bind_queue(mut handle: Handle<Endpoint>, mut queue: Handle<Queue>, flags: u64) -> Result<Owner> {
+    let known = FI_TRANSMIT | FI_RECV | handle.flavour().choose(FI_SELECTIVE_COMPLETION, 0);
+    if flags & !known != 0 || flags & (FI_TRANSMIT | FI_RECV) == 0 {
+        return Err(FI_EBADFLAGS);
+    } else if queue.domain != handle.domain {
+        return Err(FI_EDOMAIN);
+    }
+    let Endpoint { transmit, receive, .. } = &mut *handle;
+    let mut sides = [(FI_TRANSMIT, transmit), (FI_RECV, receive)];
+    if sides.iter().any(|(flag, side)| flags & flag != 0 && side.queue.is_some()) {
+        return Err(FI_EINVAL);
+    }
+    for (_, side) in sides.iter_mut().filter(|(flag, _)| flags & flag != 0) {
+        (side.queue, side.is_selective) = (Some(queue), flags & FI_SELECTIVE_COMPLETION != 0);
+    }
+    if !queue.endpoints.contains(&handle) {
+        queue.endpoints.push(handle);
+    }
+    Ok(queue.owner())
+}
+
+unsafe extern "C" fn control(endpoint: *mut fid, command: c_int, _argument: *mut c_void) -> c_int {
+    if command != FI_ENABLE {
+        return -FI_ENOSYS;
+    }
+    status(enter("fi_enable", endpoint.cast(), |state, mut endpoint: Handle<Endpoint>| {
+        let vector = endpoint.vector.ok_or(FI_ENOAV)?;
+        let (transmit, receive) = (endpoint.transmit.queue, endpoint.receive.queue);
+        let lacks = |side: Option<Handle<Queue>>, caps| side.is_none() && endpoint.caps & caps != 0;
+        if lacks(transmit, FI_SEND | FI_READ | FI_WRITE) || lacks(receive, FI_RECV) {
+            return Err(FI_ENOCQ);
+        }
+        let config = &mut state.queues[endpoint.queue].config;
+        config.send_cq = transmit.or(receive).ok_or(FI_ENOCQ)?.id;
+        config.receive_cq = receive.map_or(config.send_cq, |queue| queue.id);
+        if let Some(known) = &mut config.known_senders {
+            known.extend(vector.queues());
+        }
+        state.set_state(endpoint.queue, QueueState::Ready);
+        endpoint.is_enabled = true;
+        Ok(())
+    }))
+}
+
+unsafe extern "C" fn get_name(endpoint: *mut fid, address: *mut c_void, len: *mut usize) -> c_int {
+    status(enter("fi_getname", endpoint.cast(), |state, endpoint: Handle<Endpoint>| {
+        if !endpoint.is_enabled {
+            return Err(FI_EOPBADSTATE);
+        }
+        let route = Route { to: state.queues[endpoint.queue].address(), secret: endpoint.qkey };
+        give_bytes(&addresses::encode(state, route), address, len)
+    }))
+}
+
+unsafe extern "C" fn cancel(endpoint: *mut fid, context: *mut c_void) -> isize {
+    count(enter("fi_cancel", endpoint.cast(), |state, endpoint: Handle<Endpoint>| {
+        if endpoint.flavour() == Flavour::Direct {
+            return Err(FI_ENOSYS);
+        }
+        state.cancel_receive(endpoint.queue, context as u64);
+        Ok(0)
+    }))
+}
+
+unsafe extern "C" fn get_option(
+    endpoint: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    status(enter("fi_getopt", endpoint.cast(), |state, endpoint: Handle<Endpoint>| {
+        let flavour = endpoint.flavour();
+        let size = match name {
+            _ if level != FI_OPT_ENDPOINT => return Err(FI_ENOPROTOOPT),
+            FI_OPT_EFA_EMULATED_READ | FI_OPT_EFA_EMULATED_WRITE if since(state, 1, 18) => {
+                return give_bytes(&[flavour.choose(1, 0)], value, len);
+            }
+            FI_OPT_EFA_RNR_RETRY => {
+                state.queues[endpoint.queue].config.retry.not_ready_count.map_or(7, usize::from)
+            }
+            _ if !since(state, 2, 0) => return Err(FI_ENOPROTOOPT),
+            FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE => flavour.max_message(),
+            FI_OPT_MAX_RMA_SIZE if endpoint.caps & FI_RMA == 0 => 0,
+            FI_OPT_MAX_RMA_SIZE => flavour.max_rma(),
+            FI_OPT_INJECT_MSG_SIZE | FI_OPT_INJECT_TAGGED_SIZE => flavour.max_inject(),
+            FI_OPT_INJECT_RMA_SIZE => flavour.choose(flavour.max_inject(), 0),
+            _ => return Err(FI_ENOPROTOOPT),
+        };
+        give_bytes(&size.to_ne_bytes(), value, len)
+    }))
+}
+
+unsafe extern "C" fn set_option(
+    endpoint: *mut fid,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: usize,
+) -> c_int {
+    status(enter("fi_setopt", endpoint.cast(), |state, mut endpoint: Handle<Endpoint>| {
+        let flag = || if len == 1 { Ok(*value.cast::<u8>() != 0) } else { Err(FI_EINVAL) };
+        match name {
+            _ if level != FI_OPT_ENDPOINT => return Err(FI_ENOPROTOOPT),
+            _ if endpoint.is_enabled => return Err(FI_EOPBADSTATE),
+            // The mock has no shortcut through shared memory, and makes no CUDA calls.
+            FI_OPT_SHARED_MEMORY_PERMITTED | FI_OPT_CUDA_API_PERMITTED if since(state, 1, 19) => {
+                flag()?;
+            }
+            FI_OPT_EFA_HOMOGENEOUS_PEERS if since(state, 2, 2) => {
+                endpoint.skips_handshake |= flag()?
+            }
+            FI_OPT_EFA_RNR_RETRY if len == size_of::<usize>() => {
+                let tries = value.cast::<usize>().read_unaligned();
+                let retry = &mut state.queues[endpoint.queue].config.retry;
+                retry.not_ready_count = (tries < 7).then_some(tries as u8);
+            }
+            _ => return Err(FI_ENOPROTOOPT),
+        }
+        Ok(())
+    }))
+}

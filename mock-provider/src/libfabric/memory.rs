@@ -1,0 +1,145 @@
+//! Memory regions.
+
+use std::ffi::{c_int, c_void};
+
+use efa_sys::*;
+
+use super::domain::Domain;
+use super::{close, header, required, status, table};
+use crate::engine::{Access, Backing, Handle, Object, RegionSpec, Result, State, enter};
+
+/// Its descriptor is its own address, so a stale one is a dead handle.
+pub(super) struct Region {
+    pub key: u32,
+    pub rights: u64,
+}
+
+impl Object for Region {
+    type C = fid_mr;
+    const KIND: &'static str = "mr";
+}
+
+table!(basics: fi_ops { close: close_region });
+
+/// The program's record may be shorter than ours, so only these fields of it are read.
+struct Wish {
+    pieces: *const iovec,
+    count: usize,
+    rights: u64,
+    interface: fi_hmem_iface,
+    flags: u64,
+    context: *mut c_void,
+}
+
+pub(super) unsafe extern "C" fn register(
+    domain: *mut fid,
+    start: *const c_void,
+    len: usize,
+    rights: u64,
+    _offset: u64,
+    _key: u64,
+    flags: u64,
+    region: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    let pieces = &iovec { iov_base: start.cast_mut(), iov_len: len };
+    let interface = fi_hmem_iface::FI_HMEM_SYSTEM;
+    let wish = Wish { pieces, count: 1, rights, interface, flags, context };
+    status(enter("fi_mr_reg", domain.cast(), |state, domain| make(state, domain, wish, region)))
+}
+
+pub(super) unsafe extern "C" fn register_pieces(
+    domain: *mut fid,
+    pieces: *const iovec,
+    count: usize,
+    rights: u64,
+    _offset: u64,
+    _key: u64,
+    flags: u64,
+    region: *mut *mut fid_mr,
+    context: *mut c_void,
+) -> c_int {
+    let wish =
+        Wish { pieces, count, rights, interface: fi_hmem_iface::FI_HMEM_SYSTEM, flags, context };
+    status(enter("fi_mr_regv", domain.cast(), |state, domain| make(state, domain, wish, region)))
+}
+
+pub(super) unsafe extern "C" fn register_attributes(
+    domain: *mut fid,
+    attributes: *const fi_mr_attr,
+    flags: u64,
+    region: *mut *mut fid_mr,
+) -> c_int {
+    status(enter("fi_mr_regattr", domain.cast(), |state, domain| {
+        if attributes.is_null() {
+            return Err(state.crash("the attributes are null"));
+        }
+        let wish = Wish {
+            pieces: (*attributes).mr_iov,
+            count: (*attributes).iov_count,
+            rights: (*attributes).access,
+            interface: (*attributes).iface,
+            flags,
+            context: (*attributes).context,
+        };
+        make(state, domain, wish, region)
+    }))
+}
+
+unsafe fn make(
+    state: &mut State,
+    domain: Handle<Domain>,
+    wish: Wish,
+    region: *mut *mut fid_mr,
+) -> Result<()> {
+    let device = domain.owner().device();
+    state.usable(device)?;
+    let is_host = wish.interface == fi_hmem_iface::FI_HMEM_SYSTEM;
+    let known_flags =
+        FI_HMEM_DEVICE_ONLY | if domain.api >= FI_VERSION(1, 20) { FI_MR_DMABUF } else { 0 };
+    if wish.flags & !known_flags != 0 {
+        return Err(FI_EBADFLAGS);
+    } else if wish.count != 1 {
+        return Err(FI_EINVAL);
+    } else if !is_host && domain.caps & FI_HMEM == 0 {
+        return Err(FI_ENOSYS);
+    }
+    let (address, len, backing) = if wish.flags & FI_MR_DMABUF == 0 {
+        let iovec { iov_base, iov_len } = *required(state, "the range", wish.pieces)?;
+        (iov_base as usize, iov_len, Backing::Pinned(iov_base as usize))
+    } else {
+        let fi_mr_dmabuf { fd, offset, len, base_addr } =
+            *required(state, "the dmabuf", wish.pieces.cast())?;
+        ((base_addr as usize).wrapping_add(offset as usize), len, Backing::Dmabuf { fd, offset })
+    };
+    let limits = &state.config.devices[device];
+    if len == 0 || len as u64 > limits.max_region_size {
+        return Err(FI_EINVAL);
+    } else if state.population::<Region>(device) >= limits.max_regions {
+        return Err(FI_ENOMEM);
+    } else if is_host && state.is_device_memory(address) {
+        return Err(
+            state.crash("device memory is registered as FI_HMEM_SYSTEM, so the CPU would copy it")
+        );
+    }
+    let rights = if wish.rights == 0 { FI_SEND | FI_RECV } else { wish.rights };
+    let granted = [
+        (FI_RECV | FI_READ | FI_REMOTE_WRITE, Access::LOCAL_WRITE),
+        // A long message is read by its receiver.
+        (FI_REMOTE_READ | FI_SEND, Access::REMOTE_READ),
+        (FI_REMOTE_WRITE, Access::REMOTE_WRITE),
+    ];
+    let granted = granted.into_iter().filter(|(asked, _)| rights & asked != 0);
+    let access = granted.fold(Access::NONE, |all, (_, access)| all | access);
+    let spec = RegionSpec::host(domain.owner().domain(), address, len, access);
+    let key = state.register(RegionSpec { backing, ..spec })?;
+    let fid = header(FI_CLASS_MR, wish.context, basics());
+    let record = fid_mr { fid, mem_desc: std::ptr::null_mut(), key: key.into() };
+    *region = state.adopt(device, &[domain.owner()], record, Region { key, rights }).c();
+    (**region).mem_desc = (*region).cast();
+    Ok(())
+}
+
+unsafe extern "C" fn close_region(region: *mut fid) -> c_int {
+    close(region, |state, region: Handle<Region>| state.deregister(region.key, region))
+}

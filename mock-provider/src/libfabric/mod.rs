@@ -1,0 +1,185 @@
+//! libfabric's EFA provider, with its fabrics `efa` and `efa-direct`.
+//!
+//! In a test it is a whole library. Under other programs it is a plug-in for the real one.
+
+// Every unsafe function here is a C entry point or serves one, under that function's C contract.
+#![allow(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks, clippy::too_many_arguments)]
+
+mod addresses;
+mod calls;
+mod completion;
+mod domain;
+mod endpoint;
+mod errors;
+mod info;
+mod library;
+mod memory;
+mod offer;
+mod post;
+
+use std::ffi::{c_char, c_int, c_void};
+
+use efa_sys::*;
+
+use crate::engine::{Handle, Object, Result, State};
+use crate::{Builder, Profile};
+
+/// What the mock's EFA NICs can do without software's help. Only `efa-direct` shows the difference:
+/// `efa` always emulates reads and writes, which is the stricter behaviour.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EfaNic {
+    /// Reads and writes.
+    #[default]
+    Current,
+    /// Reads and writes, but a write with CQ data uses up a receive (`FI_RX_CQ_DATA`).
+    CqDataUsesReceive,
+    /// Sends only.
+    WithoutRma,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    release: u32,
+    nic: EfaNic,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { release: FI_VERSION(2, 6), nic: EfaNic::default() }
+    }
+}
+
+impl Builder {
+    /// Imitates this release of libfabric (2.6). `efa-direct` exists from 2.1, and there is a
+    /// descriptor to wait on from 2.3 on `efa-direct` and from 2.5 on `efa`.
+    pub fn libfabric_release(mut self, major: u16, minor: u16) -> Self {
+        self.config.libfabric.release = FI_VERSION(major.into(), minor.into());
+        self
+    }
+
+    /// Chooses the generation of the EFA NICs.
+    pub fn efa_nic(mut self, nic: EfaNic) -> Self {
+        self.config.libfabric.nic = nic;
+        self
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Flavour {
+    Efa,
+    Direct,
+}
+
+impl Flavour {
+    /// The fabrics on offer, in the order in which the real provider lists them.
+    fn offered(state: &State) -> &'static [Self] {
+        let has_direct = since(state, 2, 1);
+        match state.config.profile_among(&[Profile::Efa, Profile::EfaDirect]) {
+            Profile::EfaDirect if has_direct => &[Self::Direct],
+            Profile::EfaDirect => &[],
+            Profile::Strict if has_direct => &[Self::Direct, Self::Efa],
+            _ => &[Self::Efa],
+        }
+    }
+
+    fn name(self) -> &'static str {
+        self.choose("efa", "efa-direct")
+    }
+
+    fn choose<T>(self, efa: T, direct: T) -> T {
+        if self == Self::Efa { efa } else { direct }
+    }
+
+    fn max_message(self) -> usize {
+        self.choose(u32::MAX as usize, 8928)
+    }
+
+    fn max_rma(self) -> usize {
+        self.choose(u32::MAX as usize, 1 << 30)
+    }
+
+    fn max_inject(self) -> usize {
+        self.choose(4096, 32)
+    }
+
+    fn max_pieces(self) -> usize {
+        self.choose(MAX_PIECES, 2)
+    }
+}
+
+const MAX_PIECES: usize = 4;
+
+fn since(state: &State, major: u32, minor: u32) -> bool {
+    state.config.libfabric.release >= FI_VERSION(major, minor)
+}
+
+/// libfabric returns an error negated.
+fn status(result: Result<()>) -> c_int {
+    result.map_or_else(|errno| -errno, |()| 0)
+}
+
+fn count(result: Result<isize>) -> isize {
+    result.unwrap_or_else(|errno| -errno as isize)
+}
+
+/// Declares a table of operations. Callers rarely check a slot, so the rest give `-FI_ENOSYS`.
+macro_rules! table {
+    ($($name:ident: $type:ident { $($slot:ident: $function:expr),* $(,)? })*) => {$(
+        pub(super) fn $name() -> *mut $type {
+            static TABLE: std::sync::LazyLock<$type> = std::sync::LazyLock::new(|| {
+                #[allow(clippy::needless_update)]
+                $type { $($slot: Some($function),)* ..unsafe { $crate::libfabric::stubs() } }
+            });
+            std::ptr::from_ref(&*TABLE).cast_mut()
+        }
+    )*};
+}
+use table;
+
+/// `T` must be a size followed by function pointers.
+unsafe fn stubs<T: Default>() -> T {
+    extern "C" fn missing() -> isize {
+        -FI_ENOSYS as isize
+    }
+    let mut table = T::default();
+    let words = (&raw mut table).cast::<*const ()>();
+    words.write(std::ptr::without_provenance(size_of::<T>()));
+    (1..size_of::<T>() / size_of::<usize>()).for_each(|at| words.add(at).write(missing as _));
+    table
+}
+
+fn header(fclass: usize, context: *mut c_void, ops: *mut fi_ops) -> fid {
+    fid { fclass, context, ops }
+}
+
+/// `fi_close` for an object that nothing may depend on. `end` releases what it has in the engine.
+unsafe fn close<T: Object>(
+    object: *mut fid,
+    end: impl FnOnce(&mut State, Handle<T>) -> Result<()>,
+) -> c_int {
+    status(crate::engine::enter("fi_close", object.cast(), |state, object: Handle<T>| {
+        state.ensure_unused(object.owner())?;
+        end(state, object)?;
+        state.retire(object.owner());
+        Ok(())
+    }))
+}
+
+/// A record that the caller must pass.
+unsafe fn required<'a, T>(state: &mut State, what: &str, pointer: *const T) -> Result<&'a T> {
+    pointer.as_ref().ok_or_else(|| state.crash(format_args!("{what} is null")))
+}
+
+unsafe fn text<'a>(name: *const c_char) -> Option<&'a str> {
+    (!name.is_null()).then(|| std::ffi::CStr::from_ptr(name).to_str().unwrap_or("?"))
+}
+
+/// Copies as much of `bytes` as fits in `*len`, and sets that to what all of them need.
+unsafe fn give_bytes(bytes: &[u8], to: *mut c_void, len: *mut usize) -> Result<()> {
+    let room = len.replace(bytes.len());
+    if !to.is_null() {
+        to.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), room.min(bytes.len()));
+    }
+    if room < bytes.len() { Err(FI_ETOOSMALL) } else { Ok(()) }
+}

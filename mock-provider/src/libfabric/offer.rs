@@ -1,0 +1,214 @@
+//! What `fi_getinfo` finds for a set of hints.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use efa_sys::*;
+
+use super::info::{Allocator, c_bytes, c_string};
+use super::{EfaNic, Flavour, addresses, text};
+use crate::engine::{Result, State};
+
+const MESSAGE_SIDES: u64 = FI_SEND | FI_RECV;
+const RMA_SIDES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+const BASIC: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+
+pub(super) fn domain_name(state: &State, device: usize) -> String {
+    match &state.config.devices[device].name {
+        Some(name) => format!("{name}-rdm"),
+        None => format!("mock{device}-rdm"),
+    }
+}
+
+/// The hints, with zeros for what they leave out.
+#[derive(Default)]
+struct Wishes {
+    head: fi_info,
+    transmit: fi_tx_attr,
+    receive: fi_rx_attr,
+    endpoint: fi_ep_attr,
+    domain: fi_domain_attr,
+    fabric: fi_fabric_attr,
+}
+
+impl Wishes {
+    unsafe fn of(hints: Option<&fi_info>) -> Self {
+        unsafe fn part<T: Copy + Default>(pointer: *const T) -> T {
+            pointer.as_ref().copied().unwrap_or_default()
+        }
+        let head = hints.copied().unwrap_or(fi_info { mode: !0, ..Default::default() });
+        let anything = fi_domain_attr { mr_mode: !FI_MR_LOCAL & !3, ..Default::default() };
+        Self {
+            head,
+            transmit: part(head.tx_attr),
+            receive: part(head.rx_attr),
+            endpoint: part(head.ep_attr),
+            domain: head.domain_attr.as_ref().copied().unwrap_or(anything),
+            fabric: part(head.fabric_attr),
+        }
+    }
+}
+
+/// What the two sides agree on.
+#[derive(Clone, Copy)]
+struct Terms {
+    flavour: Flavour,
+    caps: u64,
+    mode: u64,
+    mr_mode: c_int,
+    order: u64,
+}
+
+unsafe fn terms(state: &State, flavour: Flavour, wishes: &Wishes) -> Option<Terms> {
+    let Wishes { head, transmit, receive, endpoint, domain, fabric } = wishes;
+    let nic = state.config.libfabric.nic;
+    let mut modes = domain.mr_mode;
+    if modes & fi_mr_mode::FI_MR_BASIC.0 as c_int != 0 {
+        modes |= BASIC | if head.mode & FI_LOCAL_MR != 0 { FI_MR_LOCAL } else { 0 };
+    } else if head.domain_attr.is_null() && flavour == Flavour::Direct {
+        modes |= FI_MR_LOCAL;
+    }
+    let has_rma = flavour == Flavour::Efa || nic != EfaNic::WithoutRma;
+    let able = FI_MSG
+        | FI_SOURCE
+        | MESSAGE_SIDES
+        | REACH
+        | flavour.choose(FI_TAGGED | FI_DIRECTED_RECV, 0)
+        | if has_rma { FI_RMA | RMA_SIDES } else { 0 }
+        | if modes & FI_MR_HMEM != 0 { FI_HMEM } else { 0 };
+
+    let mut caps = if head.caps == 0 { able } else { head.caps };
+    for (kinds, sides) in [(FI_MSG | FI_TAGGED, MESSAGE_SIDES), (FI_RMA, RMA_SIDES), (!0, REACH)] {
+        if caps & kinds != 0 && caps & sides == 0 {
+            caps |= sides;
+        }
+    }
+    let takes_receive = caps & FI_RMA != 0 && nic == EfaNic::CqDataUsesReceive;
+    let mode = flavour.choose(0, FI_CONTEXT2 | if takes_receive { FI_RX_CQ_DATA } else { 0 });
+    let mr_mode = BASIC
+        | flavour.choose(modes & FI_MR_LOCAL, FI_MR_LOCAL)
+        | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 };
+    let order = transmit.msg_order | receive.msg_order;
+    let fits = (caps | transmit.caps | receive.caps) & !able == 0
+        && mode & !head.mode == 0
+        && mr_mode & !modes == 0
+        && order & !flavour.choose(FI_ORDER_SAS, 0) == 0
+        && transmit.inject_size <= flavour.max_inject()
+        && transmit.iov_limit.max(receive.iov_limit) <= flavour.max_pieces()
+        && transmit.rma_iov_limit <= 1
+        && domain.cq_data_size <= 4
+        && [FI_FORMAT_UNSPEC, FI_ADDR_EFA].contains(&head.addr_format)
+        && [fi_ep_type::FI_EP_UNSPEC, fi_ep_type::FI_EP_RDM].contains(&endpoint.type_)
+        && text(fabric.name).is_none_or(|name| name == flavour.name());
+    fits.then_some(Terms { flavour, caps, mode, mr_mode, order })
+}
+
+/// Makes the list of descriptions. `finish` fills in what libfabric's core would.
+pub(super) unsafe fn list(
+    state: &mut State,
+    allocator: Allocator,
+    hints: Option<&fi_info>,
+    list: *mut *mut fi_info,
+    finish: impl Fn(&mut fi_fabric_attr),
+) -> Result<()> {
+    let wishes = Wishes::of(hints);
+    let mut tail = list;
+    *tail = null_mut();
+    for &flavour in Flavour::offered(state) {
+        let Some(terms) = terms(state, flavour, &wishes) else { continue };
+        for device in 0..state.config.devices.len() {
+            if text(wishes.domain.name).is_some_and(|name| name != domain_name(state, device)) {
+                continue;
+            }
+            let Some(info) = allocator.allocate(state).as_mut() else { break };
+            describe(state, device, terms, &wishes, info);
+            finish(&mut *info.fabric_attr);
+            *tail = info;
+            tail = &raw mut (**tail).next;
+        }
+    }
+    if (*list).is_null() { Err(FI_ENODATA) } else { Ok(()) }
+}
+
+unsafe fn describe(
+    state: &State,
+    device: usize,
+    terms: Terms,
+    wishes: &Wishes,
+    info: &mut fi_info,
+) {
+    fn or<T: Default + PartialEq>(wish: T, usual: T) -> T {
+        if wish == T::default() { usual } else { wish }
+    }
+    let Terms { flavour, caps, mode, mr_mode, order } = terms;
+    let limits = &state.config.devices[device];
+    let depth =
+        |wish: usize, most: usize| or(wish, most).min(most).min(limits.max_queue_depth as usize);
+    let source = efa_ep_addr { raw: addresses::gid(state, device), ..Default::default() };
+    (info.caps, info.mode, info.addr_format) = (caps, mode, FI_ADDR_EFA);
+    info.src_addrlen = size_of_val(&source);
+    info.src_addr = c_bytes((&raw const source).cast(), info.src_addrlen);
+    info.dest_addr = c_bytes(wishes.head.dest_addr, wishes.head.dest_addrlen);
+    info.dest_addrlen = if info.dest_addr.is_null() { 0 } else { wishes.head.dest_addrlen };
+    *info.tx_attr = fi_tx_attr {
+        caps: caps & !(FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_SOURCE | FI_DIRECTED_RECV),
+        mode: mode & FI_CONTEXT2,
+        op_flags: wishes.transmit.op_flags,
+        msg_order: order,
+        inject_size: flavour.max_inject(),
+        size: depth(wishes.transmit.size, 4096),
+        iov_limit: flavour.max_pieces(),
+        rma_iov_limit: 1,
+        tclass: wishes.transmit.tclass,
+        ..Default::default()
+    };
+    *info.rx_attr = fi_rx_attr {
+        caps: caps & !(FI_SEND | FI_READ | FI_WRITE),
+        mode,
+        op_flags: wishes.receive.op_flags,
+        msg_order: order,
+        size: depth(wishes.receive.size, 32768),
+        iov_limit: flavour.max_pieces(),
+        ..Default::default()
+    };
+    *info.ep_attr = fi_ep_attr {
+        type_: fi_ep_type::FI_EP_RDM,
+        protocol: FI_PROTO_EFA,
+        protocol_version: flavour.choose(4, 1),
+        // With RMA, `efa-direct` reports that limit in place of the one on messages.
+        max_msg_size: if caps & FI_RMA == 0 { flavour.max_message() } else { flavour.max_rma() },
+        mem_tag_format: flavour.choose(0xaaaa_aaaa_aaaa_aaaa, 0),
+        tx_ctx_cnt: 1,
+        rx_ctx_cnt: 1,
+        ..Default::default()
+    };
+    let queues = limits.max_queues as usize;
+    *info.domain_attr = fi_domain_attr {
+        name: c_string(&domain_name(state, device)),
+        threading: fi_threading(or(wishes.domain.threading.0, fi_threading::FI_THREAD_SAFE.0)),
+        control_progress: fi_progress::FI_PROGRESS_AUTO,
+        data_progress: flavour
+            .choose(fi_progress::FI_PROGRESS_MANUAL, fi_progress::FI_PROGRESS_AUTO),
+        resource_mgmt: fi_resource_mgmt(or(
+            wishes.domain.resource_mgmt.0,
+            fi_resource_mgmt::FI_RM_ENABLED.0,
+        )),
+        av_type: fi_av_type::FI_AV_TABLE,
+        mr_mode,
+        mr_key_size: 4,
+        cq_data_size: 4,
+        cq_cnt: queues,
+        ep_cnt: queues,
+        tx_ctx_cnt: queues,
+        rx_ctx_cnt: queues,
+        max_ep_tx_ctx: 1,
+        max_ep_rx_ctx: 1,
+        mr_iov_limit: 1,
+        caps: caps & REACH,
+        max_err_data: super::errors::MAX_WORDS,
+        mr_cnt: limits.max_regions as usize,
+        ..Default::default()
+    };
+    (*info.fabric_attr).name = c_string(flavour.name());
+}

@@ -1,0 +1,257 @@
+//! Posting: what all the data calls come to.
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+use efa_sys::*;
+
+use super::endpoint::Endpoint;
+use super::memory::Region;
+use super::{Flavour, MAX_PIECES, count};
+use crate::Rule;
+use crate::engine::{Handle, Op, Receive, Request, Result, Sge, State, enter};
+
+/// A request's `user` word holds its completion's flags, these marks, and its peer in the top half.
+pub(super) const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_WRITE;
+pub(super) const AWAITS_HANDSHAKE: u64 = 1;
+pub(super) const UNREPORTED: u64 = 1 << 7;
+
+/// How many requests `efa` keeps for peers that have not shaken hands.
+const HANDSHAKE_QUEUE: u32 = 16;
+
+/// What `efa-direct` leaves in a context while its request is in flight.
+pub(super) fn scribble(context: u64) -> [u64; 8] {
+    std::array::from_fn(|word| !context.rotate_left(word as u32))
+}
+
+/// One data call's arguments.
+#[derive(Clone, Copy)]
+pub(super) struct Call {
+    pub pieces: *const iovec,
+    pub descriptors: *mut *mut c_void,
+    pub count: usize,
+    pub peer: fi_addr_t,
+    pub context: *mut c_void,
+    /// `None` for a call that takes none, and so has the endpoint's.
+    pub flags: Option<u64>,
+    pub data: Option<u64>,
+    pub tag: u64,
+    pub ignore: u64,
+    pub remote: *const fi_rma_iov,
+    pub remote_count: usize,
+    /// One of the `inject` calls, which report no success.
+    pub is_inject: bool,
+}
+
+impl Call {
+    pub const BLANK: Self = Self {
+        pieces: std::ptr::null(),
+        descriptors: null_mut(),
+        count: 0,
+        peer: FI_ADDR_UNSPEC,
+        context: null_mut(),
+        flags: None,
+        data: None,
+        tag: 0,
+        ignore: 0,
+        remote: std::ptr::null(),
+        remote_count: 0,
+        is_inject: false,
+    };
+
+    /// `kind` is what the completion's flags will be.
+    pub unsafe fn post(self, name: &'static str, endpoint: *mut fid_ep, kind: u64) -> isize {
+        count(enter(name, endpoint, |state, endpoint: Handle<Endpoint>| {
+            if !endpoint.is_enabled {
+                return Err(FI_EOPBADSTATE);
+            } else if kind & !endpoint.caps != 0 {
+                return Err(FI_EOPNOTSUPP);
+            } else if kind & FI_RECV != 0 {
+                return self.receive(state, endpoint, kind).map(|()| 0);
+            }
+            // A refusal rings the doorbell for what `FI_MORE` held back.
+            self.transmit(state, endpoint, kind)
+                .map(|()| 0)
+                .inspect_err(|_| state.kick(endpoint.queue))
+        }))
+    }
+
+    /// The real provider guards these limits with assertions, which its release builds drop.
+    unsafe fn pieces(&self, state: &mut State, flavour: Flavour) -> Result<(&[iovec], usize)> {
+        if self.count > flavour.max_pieces() || (self.count > 0 && self.pieces.is_null()) {
+            let limit = flavour.max_pieces();
+            return Err(
+                state.crash(format_args!("{} buffers are null or more than {limit}", self.count))
+            );
+        }
+        let pieces =
+            if self.count == 0 { &[] } else { std::slice::from_raw_parts(self.pieces, self.count) };
+        Ok((pieces, pieces.iter().fold(0, |total, piece| piece.iov_len.saturating_add(total))))
+    }
+
+    /// A region without the right gives a key that fails when it is used.
+    unsafe fn keyed(
+        &self,
+        state: &mut State,
+        endpoint: Handle<Endpoint>,
+        pieces: &[iovec],
+        right: u64,
+    ) -> Result<[Sge; MAX_PIECES]> {
+        let mut keyed = [Sge::default(); MAX_PIECES];
+        for (at, piece) in pieces.iter().enumerate().filter(|(_, piece)| piece.iov_len > 0) {
+            let descriptor =
+                if self.descriptors.is_null() { null_mut() } else { *self.descriptors.add(at) };
+            let key = match state.check_optional::<Region>(descriptor.cast())? {
+                Some(region) if region.rights & right == 0 => 0,
+                Some(region) => region.key,
+                None => endpoint.domain.implicit_key.ok_or_else(|| {
+                    state.crash("a buffer has no descriptor, although the mode has FI_MR_LOCAL")
+                })?,
+            };
+            let length = piece.iov_len.try_into().unwrap_or(u32::MAX);
+            keyed[at] = Sge { address: piece.iov_base as u64, length, key };
+        }
+        Ok(keyed)
+    }
+
+    unsafe fn take_context(&self, state: &mut State, mut endpoint: Handle<Endpoint>) -> u64 {
+        let context = self.context.expose_provenance() as u64;
+        if endpoint.flavour() == Flavour::Direct && !self.is_inject {
+            if context == 0 {
+                state.violation(Rule::LostWork, endpoint, "without a context, no completion comes");
+            } else if context < 4096 || !context.is_multiple_of(8) {
+                state.crash("the context is a number, but the provider writes a fi_context2 there");
+            } else if !endpoint.contexts.insert(context) {
+                state.violation(
+                    Rule::LostWork,
+                    endpoint,
+                    "the context belongs to a request in flight",
+                );
+            } else {
+                with_exposed_provenance_mut::<[u64; 8]>(context as usize).write(scribble(context));
+            }
+        }
+        context
+    }
+
+    unsafe fn receive(
+        &self,
+        state: &mut State,
+        endpoint: Handle<Endpoint>,
+        kind: u64,
+    ) -> Result<()> {
+        let flags = self.flags.unwrap_or(endpoint.receive.usual_flags);
+        if flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
+            return Err(state.unsupported("FI_MULTI_RECV, FI_PEEK, FI_CLAIM and FI_DISCARD"));
+        }
+        let (pieces, _) = self.pieces(state, endpoint.flavour())?;
+        let keyed = self.keyed(state, endpoint, pieces, FI_RECV)?;
+        let is_directed = endpoint.caps & FI_DIRECTED_RECV != 0 && self.peer != FI_ADDR_UNSPEC;
+        let vector = endpoint.vector.filter(|_| is_directed);
+        let source = vector.map(|vector| vector.route(state, self.peer)).transpose()?;
+        if state.receives[endpoint.receives].is_full() {
+            return Err(FI_EAGAIN);
+        }
+        let is_reported = !endpoint.receive.is_selective || flags & FI_COMPLETION != 0;
+        let receive = Receive {
+            id: self.take_context(state, endpoint),
+            user: kind | if is_reported { 0 } else { UNREPORTED },
+            tag: (kind & FI_TAGGED != 0).then_some(self.tag),
+            ignore: self.ignore,
+            source: source.map(|route| route.to),
+        };
+        state.post_receive(endpoint.receives, receive, keyed);
+        Ok(())
+    }
+
+    unsafe fn remote(&self, state: &mut State, len: usize) -> Result<(u64, u32)> {
+        match self.remote.as_ref().filter(|_| self.remote_count == 1) {
+            Some(remote) if remote.len == len => Ok((remote.addr, remote.key as u32)),
+            Some(_) => Err(state.crash("the local and remote lengths differ")),
+            None => Err(state.crash("there must be exactly one remote range")),
+        }
+    }
+
+    unsafe fn transmit(
+        &self,
+        state: &mut State,
+        mut endpoint: Handle<Endpoint>,
+        kind: u64,
+    ) -> Result<()> {
+        let (flavour, is_rma) = (endpoint.flavour(), kind & FI_RMA != 0);
+        let flags = if self.is_inject {
+            FI_INJECT
+        } else {
+            self.flags.unwrap_or(endpoint.transmit.usual_flags)
+        };
+        let is_inline = flags & FI_INJECT != 0 && kind & FI_READ == 0;
+        let (pieces, len) = self.pieces(state, flavour)?;
+        let limit = match (is_inline, is_rma) {
+            (true, true) => flavour.choose(flavour.max_inject(), 0),
+            (true, false) => flavour.max_inject(),
+            (false, true) => flavour.max_rma(),
+            (false, false) => flavour.max_message(),
+        };
+        if len > limit {
+            return Err(state.crash(format_args!("{len} bytes exceed the limit of {limit}")));
+        } else if flags & FI_FENCE != 0 {
+            return Err(FI_EBADFLAGS);
+        }
+        let route = endpoint.vector.ok_or(FI_ENOAV)?.route(state, self.peer)?;
+        let (remote_address, key) = if is_rma { self.remote(state, len)? } else { (0, 0) };
+        let (mut inline, mut keyed) = (Vec::new(), [Sge::default(); MAX_PIECES]);
+        if is_inline {
+            for piece in pieces.iter().filter(|piece| piece.iov_len > 0) {
+                if state.is_device_memory(piece.iov_base as usize) {
+                    return Err(state.crash("the CPU cannot copy device memory for FI_INJECT"));
+                }
+                inline
+                    .extend(std::slice::from_raw_parts(piece.iov_base.cast::<u8>(), piece.iov_len));
+            }
+        } else {
+            keyed = self.keyed(state, endpoint, pieces, kind & (FI_SEND | FI_READ | FI_WRITE))?;
+        }
+
+        let is_reported =
+            !self.is_inject && (!endpoint.transmit.is_selective || flags & FI_COMPLETION != 0);
+        let awaits_delivery = flags & FI_DELIVERY_COMPLETE != 0;
+        let awaits_handshake = (is_rma || awaits_delivery)
+            && is_reported
+            && !endpoint.skips_handshake
+            && !endpoint.acquainted.contains(&self.peer);
+        if (awaits_handshake && endpoint.awaiting_handshake >= HANDSHAKE_QUEUE)
+            || state.hostile_chance(16)
+        {
+            return Err(FI_EAGAIN);
+        }
+        state
+            .admit(endpoint.queue, 1)
+            .map_err(|errno| if errno == FI_ENOMEM { FI_EAGAIN } else { errno })?;
+        endpoint.awaiting_handshake += u32::from(awaits_handshake);
+        let request = Request {
+            id: self.take_context(state, endpoint),
+            user: self.peer << 32 | kind | if awaits_handshake { AWAITS_HANDSHAKE } else { 0 },
+            op: match kind & (FI_READ | FI_WRITE) {
+                0 => Op::Send,
+                FI_READ => Op::Read,
+                _ => Op::Write,
+            },
+            route: Some(route),
+            remote_address,
+            key,
+            // Tells the receiver this endpoint from an earlier one with its number.
+            token: endpoint.qkey,
+            immediate: self.data.filter(|_| kind & FI_READ == 0).map(|data| data & 0xffff_ffff),
+            tag: self.tag,
+            tagged: kind & FI_TAGGED != 0,
+            signaled: is_reported,
+            completes_early: flavour == Flavour::Efa && !awaits_delivery,
+            ..Request::default()
+        };
+        state.enqueue(endpoint.queue, &request, &inline, keyed);
+        if flags & FI_MORE == 0 {
+            state.kick(endpoint.queue);
+        }
+        Ok(())
+    }
+}
