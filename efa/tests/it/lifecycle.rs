@@ -122,12 +122,12 @@ fn a_raw_request_completes_beside_the_ledger(network: &Network) {
     pair.b.receive(0);
     let (raw, peer) = (pair.a.endpoint.as_raw(), pair.to_b.as_raw());
     // SAFETY: the buffer, the context and the peer outlive the request.
-    let status = pair.a.domain.exclusively(|| unsafe {
+    let send = || unsafe {
         let descriptor =
             if region.is_null() { std::ptr::null_mut() } else { sys::fi_mr_desc(region) };
         sys::fi_send(raw, buffer.as_ptr().cast(), buffer.len(), descriptor, peer, context)
-    });
-    assert_eq!(status, 0);
+    };
+    until(|| (pair.a.domain.exclusively(send) == 0).then_some(()));
     let sent = pair.next_a();
     assert_eq!((sent.operation(), sent.tag()), (Operation::Raw, context.addr() as u64));
     assert_eq!(bytes_of(&pair.next_b()), b"raw");

@@ -1,20 +1,37 @@
 //! The same behaviour on every provider. Those of the real libfabric run with `--ignored`.
 
-/// Runs each of a module's functions as a test on every provider.
+/// Runs each of a module's functions as a test on both of the mock's EFA profiles, in both timings.
+macro_rules! on_the_mock {
+    ($($test:ident),* $(,)?) => {
+        on_provider!(mock_efa, [], Network::new(Provider::Efa), $($test)*);
+        on_provider!(mock_direct, [], Network::new(Provider::Direct), $($test)*);
+        on_provider!(mock_efa_hostile, [], Network::hostile(Provider::Efa), $($test)*);
+        on_provider!(mock_direct_hostile, [], Network::hostile(Provider::Direct), $($test)*);
+    };
+}
+
+/// As `on_the_mock`, and on the real libfabric too.
 macro_rules! on_every_provider {
     ($($test:ident),* $(,)?) => {
-        on_every_provider!(@each tcp, Tcp, [ignore = "needs libfabric"], $($test)*);
-        on_every_provider!(@each shm, Shm, [ignore = "needs libfabric"], $($test)*);
+        on_the_mock!($($test),*);
+        on_provider!(tcp, [ignore = "needs libfabric"], Network::new(Provider::Tcp), $($test)*);
+        on_provider!(shm, [ignore = "needs libfabric"], Network::new(Provider::Shm), $($test)*);
     };
-    (@each $module:ident, $provider:ident, $condition:tt, $($test:ident)*) => {
-        mod $module {$(
-            #[test]
-            #$condition
-            fn $test() {
-                let network = $crate::support::Network::new($crate::support::Provider::$provider);
-                super::$test(&network);
-            }
-        )*}
+}
+
+macro_rules! on_provider {
+    ($module:ident, $attributes:tt, $network:expr, $($test:ident)*) => {
+        mod $module {
+            use crate::support::{Network, Provider};
+            $(on_provider!(@one $attributes, $network, $test);)*
+        }
+    };
+    (@one [$($attribute:meta)?], $network:expr, $test:ident) => {
+        #[test]
+        $(#[$attribute])?
+        fn $test() {
+            super::$test(&$network);
+        }
     };
 }
 

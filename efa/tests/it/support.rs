@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use efa::*;
+pub use rdma_mock::Fabric as Mock;
+use rdma_mock::Profile;
 
 /// Only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -12,22 +14,50 @@ pub const DEPTH: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
+    /// The mock's `efa` fabric.
+    Efa,
+    /// The mock's `efa-direct` fabric.
+    Direct,
     Tcp,
     Shm,
 }
 
+/// Declare it first: a mock is checked for misuse and leaks when it is dropped.
 pub struct Network {
     pub provider: Provider,
+    mock: Option<Mock>,
 }
 
 impl Network {
     pub fn new(provider: Provider) -> Self {
-        Self { provider }
+        match provider {
+            Provider::Efa | Provider::Direct => Self::on(provider, Mock::builder()),
+            Provider::Tcp | Provider::Shm => Self { provider, mock: None },
+        }
+    }
+
+    pub fn hostile(provider: Provider) -> Self {
+        let seed = std::env::var("RDMA_MOCK_SEED").map_or(1, |seed| seed.parse().unwrap());
+        Self::on(provider, Mock::builder().hostile(seed))
+    }
+
+    pub fn on(provider: Provider, builder: rdma_mock::Builder) -> Self {
+        let profile = if provider == Provider::Direct { Profile::EfaDirect } else { Profile::Efa };
+        Self { provider, mock: Some(builder.profile(profile).build()) }
+    }
+
+    pub fn mock(&self) -> &Mock {
+        self.mock.as_ref().expect("the test runs on the mock")
     }
 
     pub fn discovery(&self) -> Discovery {
-        let name = if self.provider == Provider::Tcp { "tcp;ofi_rxm" } else { "shm" };
-        Discovery::new().provider(name).source_address([127, 0, 0, 1].into())
+        let loopback = Discovery::new().source_address([127, 0, 0, 1].into());
+        match self.provider {
+            Provider::Efa => Discovery::new().library(&self.mock().efa()),
+            Provider::Direct => Discovery::new().library(&self.mock().efa()).fabric(Fabric::Direct),
+            Provider::Tcp => loopback.provider("tcp;ofi_rxm"),
+            Provider::Shm => loopback.provider("shm"),
+        }
     }
 
     /// Providers with one device give it for every index.

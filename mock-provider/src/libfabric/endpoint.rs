@@ -154,7 +154,7 @@ unsafe fn configure(endpoint: Handle<Endpoint>, info: &fi_info) -> QueueConfig {
     let (flavour, transmit) = (endpoint.flavour(), &*info.tx_attr);
     let (domain, protocol) = (endpoint.domain.owner().domain(), flavour.choose(32, 33));
     let mut config = QueueConfig::new(endpoint.owner(), domain, protocol, transmit.size as u32);
-    let is_emulated = flavour == Flavour::Efa;
+    let (is_emulated, ordered) = (flavour == Flavour::Efa, transmit.msg_order & FI_ORDER_SAS != 0);
     let is_managed = info
         .domain_attr
         .as_ref()
@@ -165,7 +165,9 @@ unsafe fn configure(endpoint: Handle<Endpoint>, info: &fi_info) -> QueueConfig {
     QueueConfig {
         receives: endpoint.receives,
         events: Some(endpoint.events),
-        ordered: transmit.msg_order & FI_ORDER_SAS != 0,
+        ordered,
+        // In an ordered queue, injects would keep their slots until some other request completed.
+        slots_free_on_poll: !ordered,
         learns_of_absence: true,
         on_error: OnError::Continue,
         connected: false,
