@@ -19,6 +19,8 @@ pub struct Fabric {
     pub(crate) engine: Arc<Engine>,
     #[cfg(feature = "verbs")]
     pub(crate) verbs: std::sync::OnceLock<ibverbs_sys::Library>,
+    #[cfg(feature = "verbs")]
+    pub(crate) cm: std::sync::OnceLock<ibverbs_sys::CmLibrary>,
 }
 
 impl Fabric {
@@ -37,6 +39,8 @@ impl Fabric {
             engine: Engine::new(config)?,
             #[cfg(feature = "verbs")]
             verbs: Default::default(),
+            #[cfg(feature = "verbs")]
+            cm: Default::default(),
         };
         for fault in faults {
             fabric.engine.with(|state| state.inject(fault)).map_err(io::Error::other)?;

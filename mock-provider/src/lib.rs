@@ -7,6 +7,8 @@
 #![allow(dead_code, unused_imports, unused_macros)]
 
 mod builder;
+#[cfg(feature = "verbs")]
+mod cm;
 mod counters;
 mod device;
 mod device_memory;

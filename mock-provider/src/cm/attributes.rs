@@ -145,7 +145,7 @@ impl State {
 
     /// Applies a transition, if the program has not destroyed the queue pair.
     fn drive(&self, key: Key, (mut attr, mask): (ibv_qp_attr, Mask)) -> Outcome {
-        let (id, verbs) = (self.id(key)?, self.host.verbs().ok_or(libc::ENODEV)?);
+        let (id, verbs) = (self.id(key)?, &self.host.verbs);
         let qp =
             self.host.queue_pair(id.place.ok_or(EINVAL)?.device, id.ours.qp_num).ok_or(EINVAL)?;
         // SAFETY: the mock gave out the queue pair, and checks that it is still alive.

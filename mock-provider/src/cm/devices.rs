@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use ibverbs_sys::*;
 
-use super::{Outcome, created, succeeded};
+use super::{Host, Outcome, created, succeeded};
 
 pub(super) const PORT: u8 = 1;
 
@@ -79,14 +79,18 @@ pub(super) struct Devices {
 }
 
 impl Devices {
-    pub fn open(verbs: &Library) -> Outcome<Self> {
+    pub fn open(host: &Host) -> Outcome<Self> {
+        let verbs = &host.verbs;
         let mut devices = Self { verbs: verbs.clone(), all: Vec::new() };
         let mut count = 0;
         // SAFETY: the list has `count` entries, and is freed after their last use.
         unsafe {
             let list = created(verbs.ibv_get_device_list(&mut count))?;
             let opened = (0..count as usize).try_for_each(|index| {
-                Device::open(verbs, *list.add(index)).map(|device| devices.all.push(device))
+                let device = Device::open(verbs, *list.add(index))?;
+                host.disown(device.context, device.pd);
+                devices.all.push(device);
+                Outcome::Ok(())
             });
             verbs.ibv_free_device_list(list);
             opened?;

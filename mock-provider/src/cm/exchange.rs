@@ -1,5 +1,5 @@
-//! Carries messages between the managers of one folder: a Unix socket for each pair that talks, and
-//! a thread that sleeps until there is something to do. A socket's end tells of a process's end.
+//! Carries messages between the managers of one folder: a Unix socket for each pair that talks. A
+//! socket's end tells of a process's end.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -8,12 +8,11 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use super::Manager;
-use super::bell::Bell;
 use super::directory::Directory;
 use super::message::Message;
+use crate::engine::os::Bell;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Link(u64);
@@ -72,16 +71,20 @@ fn socket_path(folder: &File, name: u64) -> PathBuf {
 }
 
 impl Exchange {
-    pub fn join(path: &Path, manager: Weak<Manager>) -> io::Result<Self> {
+    pub fn join(path: &Path, bell: Arc<Bell>) -> io::Result<Self> {
         let (folder, name) = (File::open(path)?, RandomState::new().hash_one(std::process::id()));
         let directory = Directory::open(&path.join("cm-ports"), name)?;
         let listener = UnixListener::bind(socket_path(&folder, name))?;
         listener.set_nonblocking(true)?;
-        let (bell, neighbours) = (Arc::new(Bell::new()?), BTreeMap::new());
-        let exchange = Self { directory, folder, name, listener, bell, neighbours, last_link: 0 };
-        let bell = exchange.bell.clone();
-        spawn_without_signals(move || serve(&manager, &bell))?;
-        Ok(exchange)
+        Ok(Self {
+            directory,
+            folder,
+            name,
+            listener,
+            bell,
+            neighbours: BTreeMap::new(),
+            last_link: 0,
+        })
     }
 
     fn add(&mut self, socket: UnixStream, name: Option<u64>) -> Option<Link> {
@@ -89,7 +92,7 @@ impl Exchange {
         self.last_link += 1;
         let neighbour = Neighbour { socket, name, inbox: Vec::new(), outbox: Vec::new() };
         self.neighbours.insert(Link(self.last_link), neighbour);
-        self.wake();
+        self.bell.ring();
         Some(Link(self.last_link))
     }
 
@@ -107,17 +110,12 @@ impl Exchange {
         message.encode(&mut neighbour.outbox);
         neighbour.flush();
         if !neighbour.outbox.is_empty() {
-            self.wake();
+            self.bell.ring();
         }
     }
 
-    /// Has the thread look again at the sockets and timers.
-    pub fn wake(&self) {
-        self.bell.ring();
-    }
-
     /// Does all the input and output that is possible now. `None` ends a link.
-    fn pump(&mut self) -> Vec<(Link, Option<Message>)> {
+    pub fn pump(&mut self) -> Vec<(Link, Option<Message>)> {
         while let Ok((socket, _)) = self.listener.accept() {
             self.add(socket, None);
         }
@@ -129,56 +127,20 @@ impl Exchange {
         news
     }
 
-    fn interests(&self) -> Vec<libc::pollfd> {
+    pub fn interests(&self) -> Vec<libc::pollfd> {
         let entry = |fd: RawFd, output: bool| {
             let events = libc::POLLIN | if output { libc::POLLOUT } else { 0 };
             libc::pollfd { fd, events, revents: 0 }
         };
         let sockets = self.neighbours.values();
         let sockets = sockets.map(|it| entry(it.socket.as_raw_fd(), !it.outbox.is_empty()));
-        sockets
-            .chain([self.listener.as_raw_fd(), self.bell.as_raw_fd()].map(|fd| entry(fd, false)))
-            .collect()
+        sockets.chain([entry(self.listener.as_raw_fd(), false)]).collect()
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
         _ = std::fs::remove_file(socket_path(&self.folder, self.name));
-        self.wake();
-    }
-}
-
-fn serve(manager: &Weak<Manager>, bell: &Bell) -> Option<()> {
-    loop {
-        bell.silence();
-        let (mut interests, pause) = {
-            let manager = manager.upgrade()?;
-            let mut state = manager.state();
-            for (link, news) in state.exchange.as_mut()?.pump() {
-                match news {
-                    Some(message) => state.receive(Some(link), message),
-                    None => state.lose(link),
-                }
-            }
-            let pause = state.expire();
-            (state.exchange.as_ref()?.interests(), pause)
-        };
-        let timeout = pause.map_or(-1, |pause| pause.as_millis() as i32 + 1);
-        // SAFETY: the list has this length.
-        unsafe { libc::poll(interests.as_mut_ptr(), interests.len() as libc::nfds_t, timeout) };
-    }
-}
-
-/// The program's signals are for the program's threads.
-fn spawn_without_signals(body: impl FnOnce() -> Option<()> + Send + 'static) -> io::Result<()> {
-    // SAFETY: the sets are initialised before they are read.
-    unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = std::thread::Builder::new().name("rdma-mock-cm".into()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        thread.map(drop)
+        self.bell.ring();
     }
 }

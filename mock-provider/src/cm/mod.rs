@@ -4,7 +4,6 @@
 //! the kernel, under one lock. [`calls`] plays the library, and blocks only outside that lock.
 
 mod attributes;
-mod bell;
 mod calls;
 mod devices;
 mod directory;
@@ -14,14 +13,17 @@ mod host;
 mod message;
 mod ports;
 mod protocol;
+mod service;
 mod state;
 
 use std::ffi::c_int;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use ibverbs_sys::errno;
+use ibverbs_sys::{CmLibrary, errno};
 
-use host::{Host, Misuse};
+use crate::Fabric;
+use crate::engine::os::errno_of;
+use host::{Face, Host};
 use state::State;
 
 /// Names an identifier, channel or event within one manager. It is never reused.
@@ -31,14 +33,14 @@ type Key = u64;
 type Outcome<T = ()> = Result<T, c_int>;
 
 /// One fabric's connection manager, in this process.
-pub(crate) struct Manager {
-    host: Arc<dyn Host>,
+struct Manager {
+    host: Host,
     state: Mutex<State>,
     acknowledged: Condvar,
 }
 
 impl Manager {
-    fn new(host: Arc<dyn Host>) -> Arc<Self> {
+    fn new(host: Host) -> Arc<Self> {
         Arc::new_cyclic(|owner| Self {
             state: Mutex::new(State::new(owner.clone(), host.clone())),
             host,
@@ -49,37 +51,31 @@ impl Manager {
     fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
+}
 
-    /// Fires the timers that the fabric's clock has passed.
-    pub(crate) fn tick(&self) {
-        self.state().expire();
-    }
-
-    /// Reports what the program has left behind, and closes the manager's own devices.
-    pub(crate) fn shut_down(&self) {
-        let mut state = self.state();
-        let leak = |call, what: String| self.host.report(Misuse::Leak, call, what);
-        // A request that nobody fetched was never the program's.
-        for (key, id) in state.ids.iter().filter(|(_, id)| id.is_known) {
-            leak(
-                "rdma_create_id",
-                format!("rdma_cm_id {key} ({:?}) was never destroyed", id.phase),
-            );
-        }
-        let is_private = |key| state.ids.values().any(|id| id.is_synchronous && id.channel == key);
-        for key in state.channels.keys().filter(|&&key| !is_private(key)) {
-            leak("rdma_create_event_channel", format!("event channel {key} was never destroyed"));
-        }
-        (state.exchange, state.devices) = (None, None);
+impl Fabric {
+    /// A librdmacm over [`verbs`](Self::verbs). `127.0.0.N` leads to the Nth device, as does an
+    /// address in its GID table, and any other address of this host to the first.
+    pub fn cm(&self) -> CmLibrary {
+        let make = || {
+            let manager = Manager::new(Host { engine: self.engine.clone(), verbs: self.verbs() });
+            self.engine.lock().face::<Face>().manager = Arc::downgrade(&manager);
+            // SAFETY: each function behaves as its namesake while the manager lives, and gives out
+            // objects of this fabric's libibverbs.
+            unsafe {
+                CmLibrary::from_functions_over(
+                    self.verbs(),
+                    calls::functions(&self.engine),
+                    manager,
+                )
+            }
+        };
+        self.cm.get_or_init(|| make().expect("every required function is there")).clone()
     }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn errno_of(error: std::io::Error) -> c_int {
-    error.raw_os_error().unwrap_or(libc::EIO)
 }
 
 /// For the verbs that return null and set `errno`.

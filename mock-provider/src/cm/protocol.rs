@@ -321,16 +321,27 @@ impl State {
     fn set_timer(&mut self, key: Key, delay: Duration, is_time_wait: bool) {
         if !self.is_iwarp(key) {
             self.timers.insert((self.host.now() + delay, key, is_time_wait));
-            self.exchange.iter().for_each(|exchange| exchange.wake());
+            self.set_alarm();
         }
     }
 
-    /// Fires the timers that are due, and gives the time to the next.
-    pub fn expire(&mut self) -> Option<Duration> {
-        loop {
-            let &(due, key, is_time_wait) = self.timers.first()?;
-            if let Some(pause) = due.checked_sub(self.host.now()).filter(|it| !it.is_zero()) {
-                return Some(pause);
+    /// Has the thread woken for the first timer. Without a thread, a fetch still fires it.
+    fn set_alarm(&mut self) {
+        let Some(&(due, ..)) = self.timers.first() else { return };
+        let now = self.host.now();
+        if self.alarm.is_none_or(|alarm| alarm <= now || due < alarm)
+            && let Ok(bell) = self.service()
+        {
+            self.alarm = Some(due);
+            self.host.ring_after(due.saturating_sub(now), &bell);
+        }
+    }
+
+    /// Fires the timers that are due.
+    pub fn expire(&mut self) {
+        while let Some(&(due, key, is_time_wait)) = self.timers.first() {
+            if due > self.host.now() {
+                return self.set_alarm();
             }
             self.timers.pop_first();
             match is_time_wait {

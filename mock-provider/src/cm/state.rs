@@ -4,18 +4,19 @@ use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ffi::c_void;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ibverbs_sys::*;
 
-use super::bell::Bell;
 use super::devices::{Device, Devices, Place};
 use super::exchange::{Exchange, Link};
 use super::handle::Handle;
+use super::host::{ChannelKind, Counted, IdKind};
 use super::message::Offer;
-use super::{Host, Key, Manager, Outcome};
+use super::service::Service;
+use super::{Host, Key, Manager, Outcome, errno_of};
+use crate::engine::os::Bell;
 
 /// How many destroyed records keep their addresses, so that a late use is recognised.
 const QUARANTINE: usize = 4096;
@@ -83,8 +84,8 @@ pub(super) struct Id {
     pub remote_place: Option<Place>,
     pub route: Option<Route>,
     pub is_passive: bool,
-    /// The program has been given its address.
-    pub is_known: bool,
+    /// Set once the program has been given its address.
+    pub known: Option<Counted<IdKind>>,
     pub ours: Offer,
     pub theirs: Offer,
     pub type_of_service: u8,
@@ -131,6 +132,8 @@ pub(super) struct Channel {
     pub record: Handle<rdma_event_channel>,
     /// Readable exactly while the queue is not empty.
     pub bell: Arc<Bell>,
+    /// Set unless it is the private channel of a synchronous identifier.
+    pub known: Option<Counted<ChannelKind>>,
     queue: VecDeque<Event>,
 }
 
@@ -163,9 +166,10 @@ impl Channel {
 
 pub(super) struct State {
     pub owner: Weak<Manager>,
-    pub host: Arc<dyn Host>,
+    pub host: Host,
     pub devices: Option<Devices>,
     pub exchange: Option<Exchange>,
+    pub service: Option<Service>,
     pub ids: BTreeMap<Key, Id>,
     pub channels: BTreeMap<Key, Channel>,
     /// Events that await acknowledgement, each with the identifier whose destruction it holds up.
@@ -176,17 +180,20 @@ pub(super) struct State {
     pub passive_ends: HashMap<Route, Key>,
     /// When an identifier stops waiting, if it is still in the phase that set the timer.
     pub timers: BTreeSet<(Duration, Key, bool)>,
+    /// When the thread will next be woken for them.
+    pub alarm: Option<Duration>,
     quarantine: VecDeque<Box<dyn Any + Send>>,
     last_key: Key,
 }
 
 impl State {
-    pub fn new(owner: Weak<Manager>, host: Arc<dyn Host>) -> Self {
+    pub fn new(owner: Weak<Manager>, host: Host) -> Self {
         Self {
             owner,
             host,
             devices: None,
             exchange: None,
+            service: None,
             ids: BTreeMap::new(),
             channels: BTreeMap::new(),
             fetched: BTreeMap::new(),
@@ -194,6 +201,7 @@ impl State {
             next_port: 0,
             passive_ends: HashMap::new(),
             timers: BTreeSet::new(),
+            alarm: None,
             quarantine: VecDeque::new(),
             last_key: 0,
         }
@@ -202,11 +210,12 @@ impl State {
     /// Opens the devices, and joins the other processes, on first use.
     pub fn start(&mut self) -> Outcome<&Devices> {
         if self.devices.is_none() {
-            if let (None, Some(folder)) = (&self.exchange, self.host.folder()) {
-                let joined = Exchange::join(&folder, self.owner.clone());
-                self.exchange = Some(joined.map_err(super::errno_of)?);
+            if let (None, Some(folder)) = (&self.exchange, self.host.clone().folder()) {
+                let bell = self.service()?;
+                self.exchange = Some(Exchange::join(folder, bell.clone()).map_err(errno_of)?);
+                bell.ring();
             }
-            self.devices = Some(Devices::open(&self.host.verbs().ok_or(libc::ENODEV)?)?);
+            self.devices = Some(Devices::open(&self.host)?);
         }
         self.devices()
     }
@@ -245,9 +254,9 @@ impl State {
 
     pub fn create_channel(&mut self) -> Outcome<Key> {
         self.start()?;
-        let (key, bell) = (self.new_key(), Arc::new(Bell::new().map_err(super::errno_of)?));
-        let record = Handle::new(rdma_event_channel { fd: bell.as_raw_fd() }, &self.owner, key);
-        self.channels.insert(key, Channel { record, bell, queue: VecDeque::new() });
+        let (key, bell) = (self.new_key(), Arc::new(Bell::new().map_err(errno_of)?));
+        let record = Handle::new(rdma_event_channel { fd: bell.fd() }, &self.owner, key);
+        self.channels.insert(key, Channel { record, bell, known: None, queue: VecDeque::new() });
         Ok(key)
     }
 
@@ -273,7 +282,7 @@ impl State {
             remote_place: None,
             route: None,
             is_passive: false,
-            is_known: false,
+            known: None,
             ours: Offer { psn: (key as u32).wrapping_mul(0x9e37) & 0xff_ffff, ..Offer::default() },
             theirs: Offer::default(),
             type_of_service: 0,

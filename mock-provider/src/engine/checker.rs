@@ -38,7 +38,7 @@ pub(super) fn set_latest(engine: Weak<Engine>) {
 }
 
 #[cold]
-pub(super) fn report_stray(call: &'static str, kind: &str) {
+pub(crate) fn report_stray(call: &'static str, kind: &str) {
     match LATEST.try_with(|latest| latest.borrow().upgrade()) {
         Ok(Some(engine)) => {
             let mut state = engine.lock();
@@ -142,6 +142,12 @@ impl State {
         self.checker.subject = None;
         self.settle();
         self.schedule.take_yield()
+    }
+
+    /// Attributes what follows to a call that runs outside the engine's lock.
+    pub fn within(&mut self, call: &'static str) -> &mut Self {
+        self.checker.call = call;
+        self
     }
 
     /// Records misuse of `object` in the current call.

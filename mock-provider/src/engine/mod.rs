@@ -48,7 +48,7 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-pub(crate) use checker::trace;
+pub(crate) use checker::{report_stray, trace};
 pub(crate) use completion::{Completion, CqConfig, CqId};
 pub(crate) use events::{Event, EventKind, EventsId};
 pub(crate) use memory::{Access, Backing, Domain, RegionSpec};
@@ -134,6 +134,11 @@ impl Engine {
         body: impl FnOnce(&mut State) -> Result<R>,
     ) -> Result<R> {
         self.dispatch(name, None, true, body)
+    }
+
+    /// Counts and traces a function that cannot report failure.
+    pub fn call_infallible(&self, name: &'static str) {
+        _ = self.dispatch(name, None, false, |_| Ok(()));
     }
 
     #[inline]

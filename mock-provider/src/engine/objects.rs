@@ -437,6 +437,12 @@ impl State {
         self.objects.live.values().filter_map(|owner| owner.cast()).collect()
     }
 
+    /// Stops counting an object that a library keeps for itself.
+    pub fn excuse(&mut self, owner: Owner) {
+        self.counters.live_objects -= u64::from(owner.header().counted);
+        owner.update(|header| (header.counted, header.excused) = (false, true));
+    }
+
     pub fn take_leaks(&mut self) -> Vec<Violation> {
         let live = self.objects.live.values();
         let leaked =

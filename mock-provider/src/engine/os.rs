@@ -28,6 +28,19 @@ pub(crate) unsafe fn own(fd: RawFd) -> io::Result<OwnedFd> {
     if fd < 0 { Err(io::Error::last_os_error()) } else { Ok(unsafe { OwnedFd::from_raw_fd(fd) }) }
 }
 
+/// Starts a thread that gets none of the program's signals.
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    // SAFETY: both sets are plain data that the calls fill. The thread inherits the mask.
+    unsafe {
+        let (mut all, mut old) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, null_mut());
+        thread.map(drop)
+    }
+}
+
 /// A zeroed file that lives in memory and has no name.
 pub(crate) fn memory_file(length: usize) -> io::Result<OwnedFd> {
     // SAFETY: the name is a C string, and the descriptor is new.

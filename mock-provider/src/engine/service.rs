@@ -100,16 +100,7 @@ fn spawn(engine: Weak<Engine>) -> std::io::Result<Arc<Bell>> {
     let shared = bell.clone();
     let body =
         move || while catch_unwind(AssertUnwindSafe(|| turn(&engine, &shared))).unwrap_or(true) {};
-    // The program's signals are not for this thread, which inherits the mask.
-    // SAFETY: both sets are plain data that the calls fill.
-    unsafe {
-        let (mut all, mut old) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let thread = std::thread::Builder::new().name("rdma-mock".into()).spawn(body);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, std::ptr::null_mut());
-        thread.map(|_| bell)
-    }
+    os::spawn("rdma-mock", body).map(|()| bell)
 }
 
 /// Works and then sleeps once, and tells whether the engine still exists.

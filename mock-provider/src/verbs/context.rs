@@ -40,7 +40,7 @@ impl Handle<Context> {
 }
 
 /// The record around the part that programs hold.
-pub(super) fn outer(context: *mut ibv_context) -> *const verbs_context {
+pub(crate) fn outer(context: *mut ibv_context) -> *const verbs_context {
     if context.is_null() {
         null()
     } else {

@@ -24,6 +24,8 @@ use std::sync::Arc;
 
 use ibverbs_sys::{Functions, Library, errno, ibv_qp};
 
+pub(crate) use context::outer;
+
 use crate::builder::Config;
 use crate::engine::{Engine, Handle, Object, Result, State};
 use crate::{Fabric, Profile};

@@ -8,7 +8,6 @@ use crate::harness::cm::*;
 use crate::harness::*;
 
 cases! {
-    ; softroce only:
     calls_out_of_order_give_einval
     a_port_has_one_owner_in_each_space
     only_a_specific_address_picks_a_device
@@ -63,7 +62,7 @@ fn calls_out_of_order_give_einval(t: &Bench) {
     assert_eq!(id.resolve(target), EINVAL);
     assert_eq!(id.bind(address_of(t.a, 0)), EINVAL);
     assert_eq!(id.with_queue_pair().connect(parameters(b"")), EINVAL, "no route");
-    assert_eq!(outcome(|| unsafe { t.cm().rdma_listen(id.raw, 1) }), EINVAL);
+    assert_eq!(outcome(|| unsafe { t.cm.rdma_listen(id.raw, 1) }), EINVAL);
     assert_eq!(id.disconnect(), EINVAL);
     id.expect_nothing();
 }
@@ -72,7 +71,7 @@ fn a_port_has_one_owner_in_each_space(t: &Bench) {
     let first = Id::listener(t, TCP);
     let address = first.local();
     assert_ne!(address.port(), 0);
-    assert_eq!(u16::from_be(unsafe { t.cm().rdma_get_src_port(first.raw) }), address.port());
+    assert_eq!(u16::from_be(unsafe { t.cm.rdma_get_src_port(first.raw) }), address.port());
     assert_eq!(Id::new(t, TCP).bind(address), EADDRINUSE);
     let anywhere = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, address.port());
     assert_eq!(Id::new(t, TCP).bind(anywhere), EADDRNOTAVAIL);
@@ -191,7 +190,7 @@ fn destroying_an_identifier_disconnects(t: &Bench) {
 fn a_queue_pair_of_ones_own_is_driven_by_hand(t: &Bench) {
     let drive = |id: &Id, end: &End, qp_state| unsafe {
         let (mut attr, mut mask) = (ibv_qp_attr { qp_state, ..Default::default() }, 0);
-        assert_eq!(t.cm().rdma_init_qp_attr(id.raw, &mut attr, &mut mask), Ok(0));
+        assert_eq!(t.cm.rdma_init_qp_attr(id.raw, &mut attr, &mut mask), Ok(0));
         assert_eq!(end.modify((attr, ibv_qp_attr_mask(mask as u32))), 0, "moving to {qp_state:?}");
     };
     let (a, b) = t.unconnected(Setup::default());
@@ -204,7 +203,7 @@ fn a_queue_pair_of_ones_own_is_driven_by_hand(t: &Bench) {
     assert_eq!(passive.accept(rdma_conn_param { qp_num: b.number, ..parameters(b"") }), 0);
     active.expect(RESPONSE, 0);
     [INIT, RTR, RTS].into_iter().for_each(|state| drive(&active, &a, state));
-    assert_eq!(unsafe { t.cm().rdma_establish(active.raw) }, Ok(0));
+    assert_eq!(unsafe { t.cm.rdma_establish(active.raw) }, Ok(0));
     passive.expect(ESTABLISHED, 0);
     active.expect_nothing();
     a.deliver(&b, 1);
@@ -219,14 +218,14 @@ fn queued_events_move_with_their_identifier(t: &Bench) {
     let old = unsafe { (*(*id.raw).channel).fd };
     assert_eq!(id.resolve(address_of(t.b, 1)), 0);
     t.eventually(|| is_readable(old).then_some(()));
-    assert_eq!(unsafe { t.cm().rdma_migrate_id(id.raw, Id::channel(t)) }, 0);
+    assert_eq!(unsafe { t.cm.rdma_migrate_id(id.raw, Id::channel(t)) }, 0);
     assert!(!is_readable(old));
     id.expect(ADDR_RESOLVED, 0);
 }
 
 fn an_identifier_without_a_channel_blocks(t: &Bench) {
     let id = Id::routed(t, TCP, address_of(t.b, 1)).with_queue_pair();
-    assert_eq!(unsafe { t.cm().rdma_migrate_id(id.raw, null_mut()) }, 0);
+    assert_eq!(unsafe { t.cm.rdma_migrate_id(id.raw, null_mut()) }, 0);
     assert_eq!(id.connect(parameters(b"")), ECONNREFUSED);
     assert_eq!(unsafe { (*(*id.raw).event).event }, REJECTED);
     id.destroy();

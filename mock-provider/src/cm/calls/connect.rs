@@ -9,7 +9,8 @@ use super::super::attributes::CONNECTING;
 use super::super::message::Offer;
 use super::super::protocol::{BY_CONSUMER, VENDOR_OPTION};
 use super::super::state::{Phase, State};
-use super::{IdCall, Misuse, Outcome};
+use super::{IdCall, Outcome};
+use crate::Rule;
 
 unsafe fn private_data(data: *const c_void, length: u8) -> Vec<u8> {
     if data.is_null() {
@@ -33,9 +34,7 @@ impl IdCall<'_> {
         let (parameters, qp) = unsafe { (parameters.as_ref(), self.qp().as_ref()) };
         if parameters.is_none() && qp.is_none() && id.space == rdma_port_space::RDMA_PS_TCP {
             return match id.is_passive {
-                true => {
-                    self.refuse(Misuse::WouldCrash, "there are no parameters and no queue pair")
-                }
+                true => self.refuse(Rule::Crash, "there are no parameters and no queue pair"),
                 false => Err(EINVAL),
             };
         }

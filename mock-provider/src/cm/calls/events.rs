@@ -2,29 +2,43 @@
 
 use std::ptr::null_mut;
 use std::sync::{MutexGuard, PoisonError};
-use std::time::Duration;
 
 use ibverbs_sys::{rdma_cm_event_type as Type, *};
 use libc::EINVAL;
 
 use super::super::handle::{self, Handle};
+use super::super::host::{ChannelKind, Counted, IdKind};
 use super::super::state::{Event, EventRecord, State};
-use super::{Call, IdCall, Key, Misuse, Outcome};
+use super::{Call, IdCall, Key, Outcome};
+use crate::Rule;
+use crate::engine::os::{self, Bell};
 
-/// How long another thread may take to acknowledge an event before the wait counts as a hang.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// Waits for a ring or a signal, unless the program has made the descriptor non-blocking.
+fn wait(bell: &Bell) -> Outcome {
+    // SAFETY: the call takes no pointer.
+    match unsafe { libc::fcntl(bell.fd(), libc::F_GETFL) } {
+        -1 => Err(libc::EBADF),
+        flags if flags & libc::O_NONBLOCK != 0 => Err(libc::EAGAIN),
+        _ => {
+            _ = os::poll(&mut [os::readable(bell.fd())], None);
+            Ok(())
+        }
+    }
+}
 
 impl Call<'_> {
     pub fn create_event_channel(self) -> Outcome<*mut rdma_event_channel> {
         let mut state = self.state();
         let key = state.create_channel()?;
-        Ok(state.channels[&key].record.as_ptr())
+        let channel = state.channels.get_mut(&key).ok_or(EINVAL)?;
+        channel.known = Some(Counted::new(&self.manager.host, self.name, ChannelKind));
+        Ok(channel.record.as_ptr())
     }
 
     fn require_channel(&self, key: Key) -> Outcome<Key> {
         if !self.state().channels.contains_key(&key) {
             return self
-                .refuse(Misuse::DeadHandle, format!("event channel {key} has been destroyed"));
+                .refuse(Rule::DeadHandle, format!("event channel {key} has been destroyed"));
         }
         Ok(key)
     }
@@ -35,7 +49,7 @@ impl Call<'_> {
             Some((manager, key)) if std::sync::Arc::ptr_eq(&manager, self.manager) => {
                 self.require_channel(key).map(Some)
             }
-            _ => self.refuse(Misuse::WouldCrash, "the event channel is not this fabric's"),
+            _ => self.refuse(Rule::Crash, "the event channel is not this fabric's"),
         }
     }
 
@@ -43,10 +57,10 @@ impl Call<'_> {
     pub fn destroy_event_channel(self, key: Key) -> Outcome {
         self.require_channel(key)?;
         let mut state = self.state();
-        let users = state.ids.iter().filter(|(_, id)| id.channel == key && id.is_known);
+        let users = state.ids.iter().filter(|(_, id)| id.channel == key && id.known.is_some());
         for id in users.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.report(
-                Misuse::WrongOrder,
+                Rule::DestroyOrder,
                 format!("event channel {key} still has rdma_cm_id {id}"),
             );
             state.destroy_id(id);
@@ -66,7 +80,7 @@ impl Call<'_> {
                 None => {
                     let bell = channel.bell.clone();
                     drop(state);
-                    bell.wait()?;
+                    wait(&bell)?;
                 }
             }
         }
@@ -83,7 +97,7 @@ impl Call<'_> {
             if state.id(listener)?.is_synchronous {
                 state.migrate(id.key, None)?;
             }
-            state.id_mut(id.key)?.is_known = true;
+            state.id_mut(id.key)?.known = Some(Counted::new(&self.manager.host, self.name, IdKind));
         }
         state.publish(id.key)?;
         // SAFETY: the identifier is live.
@@ -144,7 +158,7 @@ impl Call<'_> {
     pub fn ack_cm_event(self, key: Key) -> Outcome {
         let mut state = self.state();
         let Some((record, holder)) = state.fetched.remove(&key) else {
-            return self.refuse(Misuse::DeadHandle, "the event has been acknowledged already");
+            return self.refuse(Rule::DeadHandle, "the event has been acknowledged already");
         };
         // SAFETY: the record is live. The real library frees the data here.
         unsafe { (*record.as_ptr()).data = [0xdd; 256] };
@@ -168,15 +182,16 @@ impl<'a> IdCall<'a> {
     }
 
     pub fn await_acknowledgements(&self) -> MutexGuard<'a, State> {
+        let patience = self.manager.host.patience();
         let waiting = |state: &mut State| state.id(self.key).is_ok_and(|id| id.unacknowledged > 0);
-        let wait = self.manager.acknowledged.wait_timeout_while(self.state(), PATIENCE, waiting);
+        let wait = self.manager.acknowledged.wait_timeout_while(self.state(), patience, waiting);
         let (state, wait) = wait.unwrap_or_else(PoisonError::into_inner);
         if wait.timed_out() {
             let what = format!(
                 "rdma_cm_id {} has an unacknowledged event, so the call would hang",
                 self.key
             );
-            self.report(Misuse::Unacknowledged, what);
+            self.report(Rule::UnacknowledgedEvent, what);
         }
         state
     }

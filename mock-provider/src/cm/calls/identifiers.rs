@@ -6,8 +6,10 @@ use std::ptr::null_mut;
 use ibverbs_sys::*;
 use libc::{EINVAL, sockaddr};
 
+use super::super::host::{Counted, IdKind};
 use super::super::state::Phase;
-use super::{Call, IdCall, Misuse, Outcome, ip_address};
+use super::{Call, IdCall, Outcome, ip_address};
+use crate::Rule;
 
 impl<'a> Call<'a> {
     /// A null-terminated list from `malloc`.
@@ -37,7 +39,8 @@ impl<'a> Call<'a> {
         let channel = shared.map_or_else(|| state.create_channel(), Ok)?;
         let key = state.create_id(channel, space, qp_type);
         let id = state.id_mut(key)?;
-        (id.is_synchronous, id.is_known) = (shared.is_none(), true);
+        id.is_synchronous = shared.is_none();
+        id.known = Some(Counted::new(&self.manager.host, self.name, IdKind));
         state.publish(key)?;
         Ok(IdCall { call: self, key, raw: state.id(key)?.raw() })
     }
@@ -106,7 +109,7 @@ impl IdCall<'_> {
         // SAFETY: the identifier is live.
         if !unsafe { (*self.raw).qp }.is_null() && self.has_live_queue_pair() {
             let what = format!("rdma_cm_id {} still has its queue pair", self.key);
-            self.report(Misuse::WrongOrder, what);
+            self.report(Rule::DestroyOrder, what);
         }
         self.release_held_event();
         self.await_acknowledgements().destroy_id(self.key);

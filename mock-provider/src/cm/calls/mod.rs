@@ -17,7 +17,9 @@ use libc::{EINVAL, sockaddr};
 pub(super) use table::functions;
 
 use super::state::State;
-use super::{Key, Manager, Misuse, Outcome, handle};
+use super::{Key, Manager, Outcome, handle};
+use crate::Rule;
+use crate::engine::report_stray;
 
 /// A call under way.
 #[derive(Clone, Copy)]
@@ -50,7 +52,10 @@ impl<'a> Call<'a> {
         body: impl FnOnce(Self) -> Outcome<T>,
     ) -> Outcome<T> {
         let attempt = || manager.host.enter(name).and_then(|()| body(Self { manager, name }));
-        catch_unwind(AssertUnwindSafe(attempt)).unwrap_or(Err(libc::EIO))
+        catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| {
+            manager.host.report(Rule::Crash, name, "the mock itself panicked".into());
+            Err(libc::EIO)
+        })
     }
 
     /// As `run`, in the manager that gave out `record`.
@@ -60,7 +65,7 @@ impl<'a> Call<'a> {
         body: impl FnOnce(Call, Key) -> Outcome<T>,
     ) -> Outcome<T> {
         let Some((manager, key)) = handle::owner(record) else {
-            eprintln!("rdma-mock: {name}: {record:p} is not an object of the library's");
+            report_stray(name, "handle");
             return Err(EINVAL);
         };
         Call::run(&manager, name, |call| body(call, key))
@@ -70,22 +75,22 @@ impl<'a> Call<'a> {
         self.manager.state()
     }
 
-    fn verbs(&self) -> Outcome<Library> {
-        self.manager.host.verbs().ok_or(libc::ENODEV)
+    fn verbs(&self) -> &'a Library {
+        &self.manager.host.verbs
     }
 
-    fn report(&self, misuse: Misuse, what: impl Into<String>) {
-        self.manager.host.report(misuse, self.name, what.into());
+    fn report(&self, rule: Rule, what: impl Into<String>) {
+        self.manager.host.report(rule, self.name, what.into());
     }
 
-    fn refuse<T>(&self, misuse: Misuse, what: impl Into<String>) -> Outcome<T> {
-        self.report(misuse, what);
+    fn refuse<T>(&self, rule: Rule, what: impl Into<String>) -> Outcome<T> {
+        self.report(rule, what);
         Err(EINVAL)
     }
 
     fn required<T>(&self, pointer: *mut T, what: &str) -> Outcome<*mut T> {
         match pointer.is_null() {
-            true => self.refuse(Misuse::WouldCrash, format!("{what} is null")),
+            true => self.refuse(Rule::Crash, format!("{what} is null")),
             false => Ok(pointer),
         }
     }
@@ -94,9 +99,7 @@ impl<'a> Call<'a> {
         let raw = self.state().id(key).map(|id| id.raw());
         match raw {
             Ok(raw) => Ok(IdCall { call: self, key, raw }),
-            Err(_) => {
-                self.refuse(Misuse::DeadHandle, format!("rdma_cm_id {key} has been destroyed"))
-            }
+            Err(_) => self.refuse(Rule::DeadHandle, format!("rdma_cm_id {key} has been destroyed")),
         }
     }
 }
@@ -107,7 +110,7 @@ impl IdCall<'_> {
         // SAFETY: the identifier is live.
         if unsafe { (*self.raw).verbs }.is_null() {
             let key = self.key;
-            return self.refuse(Misuse::WouldCrash, format!("rdma_cm_id {key} has no device yet"));
+            return self.refuse(Rule::Crash, format!("rdma_cm_id {key} has no device yet"));
         }
         Ok(())
     }

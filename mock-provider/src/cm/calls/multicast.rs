@@ -77,7 +77,7 @@ impl IdCall<'_> {
         unsafe {
             let qp = (*self.raw).qp;
             if !qp.is_null() && !group.send_only {
-                let status = self.verbs()?.ibv_attach_mcast(qp, &ah_attr.grh.dgid, ah_attr.dlid);
+                let status = self.verbs().ibv_attach_mcast(qp, &ah_attr.grh.dgid, ah_attr.dlid);
                 succeeded(status.unwrap_or(EOPNOTSUPP))?;
                 group.attached = true;
             }
@@ -99,7 +99,7 @@ impl IdCall<'_> {
         if group.attached && !qp.is_null() {
             let vector = self.group_address(&state, address)?;
             // SAFETY: the mock checks the queue pair.
-            _ = unsafe { self.verbs()?.ibv_detach_mcast(qp, &vector.grh.dgid, vector.dlid) };
+            _ = unsafe { self.verbs().ibv_detach_mcast(qp, &vector.grh.dgid, vector.dlid) };
         }
         Ok(())
     }

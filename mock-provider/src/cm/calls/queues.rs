@@ -6,12 +6,13 @@ use ibverbs_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state as QpState, *};
 use libc::{EINVAL, EOPNOTSUPP};
 
 use super::super::{created, succeeded};
-use super::{IdCall, Misuse, Outcome};
+use super::{IdCall, Outcome};
+use crate::Rule;
 
 impl IdCall<'_> {
     pub fn modify(&self, qp: *mut ibv_qp, (mut attr, mask): (ibv_qp_attr, Mask)) -> Outcome {
         // SAFETY: the queue pair is the mock's, which checks that it is still alive.
-        succeeded(unsafe { self.verbs()?.ibv_modify_qp(qp, &mut attr, mask.0 as i32) })
+        succeeded(unsafe { self.verbs().ibv_modify_qp(qp, &mut attr, mask.0 as i32) })
     }
 
     fn step(&self, qp: *mut ibv_qp, qp_state: QpState, mask: Mask) -> Outcome {
@@ -40,7 +41,7 @@ impl IdCall<'_> {
         (cq, channel): (*mut *mut ibv_cq, *mut *mut ibv_comp_channel),
         entries: u32,
     ) -> Outcome {
-        let verbs = self.verbs()?;
+        let verbs = self.verbs();
         // SAFETY: the identifier is live and has a device, and the two places are its fields.
         unsafe {
             if !wanted.is_null() {
@@ -64,7 +65,7 @@ impl IdCall<'_> {
     }
 
     fn destroy_completion_queues(&self) -> Outcome {
-        let (verbs, raw) = (self.verbs()?, self.raw);
+        let (verbs, raw) = (self.verbs(), self.raw);
         // SAFETY: the identifier is live, and each field is cleared as its object goes.
         unsafe {
             let mut queues = vec![(*raw).recv_cq, (*raw).send_cq];
@@ -96,7 +97,7 @@ impl IdCall<'_> {
 
     pub unsafe fn create_qp_ex(self, attr: *mut ibv_qp_init_attr_ex) -> Outcome {
         const HAS_DOMAIN: u32 = ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0;
-        let (verbs, raw) = (self.verbs()?, self.raw);
+        let (verbs, raw) = (self.verbs(), self.raw);
         // SAFETY: the identifier is live, and the caller keeps the C contract.
         unsafe {
             let attr = &mut *self.required(attr, "the attributes")?;
@@ -143,12 +144,10 @@ impl IdCall<'_> {
         unsafe {
             let qp = (&raw mut (*self.raw).qp).replace(null_mut());
             if qp.is_null() {
-                return self.refuse(
-                    Misuse::WouldCrash,
-                    format!("rdma_cm_id {} has no queue pair", self.key),
-                );
+                return self
+                    .refuse(Rule::Crash, format!("rdma_cm_id {} has no queue pair", self.key));
             }
-            self.verbs()?.ibv_destroy_qp(qp);
+            self.verbs().ibv_destroy_qp(qp);
         }
         self.destroy_completion_queues()
     }
@@ -166,7 +165,7 @@ impl IdCall<'_> {
                 attr.pd = (*self.raw).pd;
                 attr.comp_mask |= Has::IBV_SRQ_INIT_ATTR_PD.0;
             }
-            let srq = self.verbs()?.ibv_create_srq_ex((*self.raw).verbs, attr);
+            let srq = self.verbs().ibv_create_srq_ex((*self.raw).verbs, attr);
             (*self.raw).srq = created(srq.map_err(|_| EOPNOTSUPP)?)?;
         }
         Ok(())
@@ -192,7 +191,7 @@ impl IdCall<'_> {
         // SAFETY: the identifier is live, and the mock checks the queue.
         unsafe {
             let srq = (&raw mut (*self.raw).srq).replace(null_mut());
-            _ = self.verbs()?.ibv_destroy_srq(self.required(srq, "the shared receive queue")?);
+            _ = self.verbs().ibv_destroy_srq(self.required(srq, "the shared receive queue")?);
         }
         Ok(())
     }

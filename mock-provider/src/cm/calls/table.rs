@@ -2,18 +2,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
-use std::sync::Arc;
 
 use ibverbs_sys::*;
 use libc::sockaddr;
 
+use super::super::host::Face;
 use super::addrinfo::rdma_freeaddrinfo;
-use super::{Call, IdCall, Manager, Outcome, ip_address};
-
-/// Finds the manager for the functions that take none of its objects.
-pub(crate) trait Locator {
-    fn manager() -> Option<Arc<Manager>>;
-}
+use super::{Call, IdCall, Outcome, ip_address};
+use crate::engine::{Engine, trampolines};
 
 fn status(outcome: Outcome) -> c_int {
     outcome.map_err(errno::set).map_or(-1, |()| 0)
@@ -27,8 +23,14 @@ fn on_id(id: *mut rdma_cm_id, name: &'static str, body: impl FnOnce(IdCall) -> O
     status(Call::on(id, name, |call, key| body(call.id(key)?)))
 }
 
-fn located<L: Locator, T>(name: &'static str, body: impl FnOnce(Call) -> Outcome<T>) -> Outcome<T> {
-    Call::run(&L::manager().ok_or(libc::ENODEV)?, name, body)
+/// For the functions that take none of the manager's objects.
+fn located<T>(
+    engine: &Engine,
+    name: &'static str,
+    body: impl FnOnce(Call) -> Outcome<T>,
+) -> Outcome<T> {
+    let manager = engine.lock().face::<Face>().manager.upgrade();
+    Call::run(&manager.ok_or(libc::ENODEV)?, name, body)
 }
 
 /// Declares the functions that are methods of an identifier, and lists them with the others.
@@ -49,11 +51,11 @@ macro_rules! table {
             on_id(id, stringify!($silent), |call| call.$silent_method());
         })*
 
-        pub(crate) fn functions<L: Locator>() -> CmFunctions {
+        pub(crate) fn functions(engine: &Engine) -> CmFunctions {
             let mut table = CmFunctions::default();
             $(table.$name = Some($name);)*
             $(table.$silent = Some($silent);)*
-            $(table.$located = Some($located::<L>);)*
+            $(table.$located = Some($located(engine));)*
             $(table.$other = Some($other);)*
             table
         }
@@ -103,47 +105,67 @@ table! {
     }
 }
 
-extern "C" fn rdma_create_event_channel<L: Locator>() -> *mut rdma_event_channel {
-    pointer(located::<L, _>("rdma_create_event_channel", |call| call.create_event_channel()))
+trampolines! {
+    fn rdma_create_event_channel() -> *mut rdma_event_channel = create_event_channel;
+    fn rdma_create_id(
+        channel: *mut rdma_event_channel, out: *mut *mut rdma_cm_id, context: *mut c_void,
+        space: rdma_port_space,
+    ) -> c_int = create_id;
+    fn rdma_create_ep(
+        out: *mut *mut rdma_cm_id, info: *mut rdma_addrinfo, pd: *mut ibv_pd,
+        template: *mut ibv_qp_init_attr,
+    ) -> c_int = create_ep;
+    fn rdma_get_devices(count: *mut c_int) -> *mut *mut ibv_context = get_devices;
+    fn rdma_getaddrinfo(
+        node: *const c_char, service: *const c_char, hints: *const rdma_addrinfo,
+        out: *mut *mut rdma_addrinfo,
+    ) -> c_int = getaddrinfo;
 }
 
-unsafe extern "C" fn rdma_create_id<L: Locator>(
+fn create_event_channel(engine: &Engine) -> *mut rdma_event_channel {
+    pointer(located(engine, "rdma_create_event_channel", |call| call.create_event_channel()))
+}
+
+unsafe fn create_id(
+    engine: &Engine,
     channel: *mut rdma_event_channel,
     out: *mut *mut rdma_cm_id,
     context: *mut c_void,
     space: rdma_port_space,
 ) -> c_int {
     // SAFETY: the caller keeps the C contract.
-    status(located::<L, _>("rdma_create_id", |call| unsafe {
+    status(located(engine, "rdma_create_id", |call| unsafe {
         call.create_id(channel, out, context, space)
     }))
 }
 
-unsafe extern "C" fn rdma_create_ep<L: Locator>(
+unsafe fn create_ep(
+    engine: &Engine,
     out: *mut *mut rdma_cm_id,
     info: *mut rdma_addrinfo,
     pd: *mut ibv_pd,
     template: *mut ibv_qp_init_attr,
 ) -> c_int {
     // SAFETY: the caller keeps the C contract.
-    status(located::<L, _>("rdma_create_ep", |call| unsafe {
+    status(located(engine, "rdma_create_ep", |call| unsafe {
         call.create_ep(out, info, pd, template)
     }))
 }
 
-unsafe extern "C" fn rdma_get_devices<L: Locator>(count: *mut c_int) -> *mut *mut ibv_context {
+unsafe fn get_devices(engine: &Engine, count: *mut c_int) -> *mut *mut ibv_context {
     // SAFETY: the caller keeps the C contract.
-    pointer(located::<L, _>("rdma_get_devices", |call| unsafe { call.get_devices(count) }))
+    pointer(located(engine, "rdma_get_devices", |call| unsafe { call.get_devices(count) }))
 }
 
-unsafe extern "C" fn rdma_getaddrinfo<L: Locator>(
+unsafe fn getaddrinfo(
+    engine: &Engine,
     node: *const c_char,
     service: *const c_char,
     hints: *const rdma_addrinfo,
     out: *mut *mut rdma_addrinfo,
 ) -> c_int {
     // SAFETY: the caller keeps the C contract.
-    let code = located::<L, _>("rdma_getaddrinfo", |call| unsafe {
+    let code = located(engine, "rdma_getaddrinfo", |call| unsafe {
         call.getaddrinfo(node, service, hints, out)
     });
     code.map_err(errno::set).unwrap_or(-1)

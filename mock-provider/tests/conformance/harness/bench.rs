@@ -21,7 +21,7 @@ enum Backend {
 
 pub struct Bench {
     pub lib: Library,
-    cm: Option<CmLibrary>,
+    pub cm: CmLibrary,
     pub a: Node,
     pub b: Node,
     /// Those that no case has destroyed or disowned.
@@ -69,20 +69,16 @@ impl Bench {
     pub fn softroce() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let cm = CmLibrary::load().unwrap();
-        Self::new(cm.verbs().unwrap().clone(), Some(cm), Backend::SoftRoce(turn))
+        Self::new(CmLibrary::load().unwrap(), Backend::SoftRoce(turn))
     }
 
     pub fn mock() -> Self {
         let fabric = Fabric::builder().profile(Profile::Rxe).patience(PATIENCE).build();
-        Self::new(fabric.verbs(), None, Backend::Mock(fabric))
+        Self::new(fabric.cm(), Backend::Mock(fabric))
     }
 
-    pub fn cm(&self) -> &CmLibrary {
-        self.cm.as_ref().expect("a connection manager")
-    }
-
-    fn new(lib: Library, cm: Option<CmLibrary>, backend: Backend) -> Self {
+    fn new(cm: CmLibrary, backend: Backend) -> Self {
+        let lib = cm.verbs().unwrap().clone();
         let (a, b) = (Node::open(&lib, 0), Node::open(&lib, 1));
         Self { lib, cm, a, b, queue_pairs: RefCell::default(), backend }
     }

@@ -67,7 +67,7 @@ pub struct Id<'a> {
 
 impl<'a> Id<'a> {
     pub fn channel(bench: &Bench) -> *mut rdma_event_channel {
-        let channel = created(unsafe { bench.cm().rdma_create_event_channel() });
+        let channel = created(unsafe { bench.cm.rdma_create_event_channel() });
         set_nonblocking(unsafe { (*channel).fd });
         channel
     }
@@ -75,7 +75,7 @@ impl<'a> Id<'a> {
     pub fn new(bench: &'a Bench, space: rdma_port_space) -> Self {
         let mut raw = null_mut();
         let channel = Self::channel(bench);
-        assert_eq!(unsafe { bench.cm().rdma_create_id(channel, &mut raw, null_mut(), space) }, 0);
+        assert_eq!(unsafe { bench.cm.rdma_create_id(channel, &mut raw, null_mut(), space) }, 0);
         Self { bench, raw }
     }
 
@@ -83,7 +83,7 @@ impl<'a> Id<'a> {
     pub fn listener(bench: &'a Bench, space: rdma_port_space) -> Self {
         let id = Self::new(bench, space);
         assert_eq!(id.bind(address_of(bench.b, 0)), 0);
-        assert_eq!(unsafe { bench.cm().rdma_listen(id.raw, 4) }, 0);
+        assert_eq!(unsafe { bench.cm.rdma_listen(id.raw, 4) }, 0);
         id
     }
 
@@ -92,18 +92,18 @@ impl<'a> Id<'a> {
         let id = Self::new(bench, space);
         assert_eq!(id.resolve(target), 0);
         id.expect(ADDR_RESOLVED, 0);
-        assert_eq!(unsafe { bench.cm().rdma_resolve_route(id.raw, 10_000) }, 0);
+        assert_eq!(unsafe { bench.cm.rdma_resolve_route(id.raw, 10_000) }, 0);
         id.expect(ROUTE_RESOLVED, 0);
         id
     }
 
     pub fn bind(&self, address: SocketAddrV4) -> i32 {
-        outcome(|| unsafe { self.bench.cm().rdma_bind_addr(self.raw, to_c(address)) })
+        outcome(|| unsafe { self.bench.cm.rdma_bind_addr(self.raw, to_c(address)) })
     }
 
     pub fn resolve(&self, target: SocketAddrV4) -> i32 {
         let (source, target) = (to_c(address_of(self.bench.a, 0)), to_c(target));
-        outcome(|| unsafe { self.bench.cm().rdma_resolve_addr(self.raw, source, target, 10_000) })
+        outcome(|| unsafe { self.bench.cm.rdma_resolve_addr(self.raw, source, target, 10_000) })
     }
 
     pub fn local(&self) -> SocketAddrV4 {
@@ -125,7 +125,7 @@ impl<'a> Id<'a> {
         };
         let qp_type = unsafe { (*self.raw).qp_type };
         let mut init = ibv_qp_init_attr { cap, qp_type, ..Default::default() };
-        assert_eq!(unsafe { self.bench.cm().rdma_create_qp(self.raw, null_mut(), &mut init) }, 0);
+        assert_eq!(unsafe { self.bench.cm.rdma_create_qp(self.raw, null_mut(), &mut init) }, 0);
         self
     }
 
@@ -143,33 +143,33 @@ impl<'a> Id<'a> {
     }
 
     pub fn connect(&self, mut parameters: rdma_conn_param) -> i32 {
-        outcome(|| unsafe { self.bench.cm().rdma_connect(self.raw, &mut parameters) })
+        outcome(|| unsafe { self.bench.cm.rdma_connect(self.raw, &mut parameters) })
     }
 
     pub fn accept(&self, mut parameters: rdma_conn_param) -> i32 {
-        outcome(|| unsafe { self.bench.cm().rdma_accept(self.raw, &mut parameters) })
+        outcome(|| unsafe { self.bench.cm.rdma_accept(self.raw, &mut parameters) })
     }
 
     pub fn reject(&self, data: &[u8]) -> i32 {
         let length = data.len() as u8;
-        outcome(|| unsafe { self.bench.cm().rdma_reject(self.raw, data.as_ptr().cast(), length) })
+        outcome(|| unsafe { self.bench.cm.rdma_reject(self.raw, data.as_ptr().cast(), length) })
     }
 
     pub fn disconnect(&self) -> i32 {
-        outcome(|| unsafe { self.bench.cm().rdma_disconnect(self.raw) })
+        outcome(|| unsafe { self.bench.cm.rdma_disconnect(self.raw) })
     }
 
     pub fn destroy(self) {
         unsafe {
             if !(*self.raw).qp.is_null() {
-                self.bench.cm().rdma_destroy_qp(self.raw);
+                self.bench.cm.rdma_destroy_qp(self.raw);
             }
-            assert_eq!(self.bench.cm().rdma_destroy_id(self.raw), 0);
+            assert_eq!(self.bench.cm.rdma_destroy_id(self.raw), 0);
         }
     }
 
     fn next(&self) -> Option<Event> {
-        let (cm, mut event) = (self.bench.cm(), null_mut());
+        let (cm, mut event) = (&self.bench.cm, null_mut());
         unsafe {
             match outcome(|| cm.rdma_get_cm_event((*self.raw).channel, &mut event)) {
                 EAGAIN => return None,
