@@ -4,6 +4,7 @@
 //! them, so its claims end with it, however it ends. A cell holds the name of its last claimant.
 
 use std::fs::{File, OpenOptions};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -16,6 +17,8 @@ use super::{Outcome, errno_of};
 /// Devices beyond this many share cells, and so cannot have one port in two processes.
 const DEVICES: u64 = 8;
 const CELL: u64 = size_of::<u64>() as u64;
+/// Past the cells of the four port spaces.
+const FIRST_SEAT: u64 = (4 << 16) * 2 * DEVICES;
 
 /// A run of cells.
 pub(super) struct Claim(Range<u64>);
@@ -42,14 +45,22 @@ impl Claim {
 
 pub(super) struct Directory {
     file: File,
-    name: u64,
+    /// Unique among all processes. Its low 16 bits are a seat, which is unique among the living.
+    pub name: u64,
 }
 
 impl Directory {
-    pub fn open(path: &Path, name: u64) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         let mut options = OpenOptions::new();
         let file = options.read(true).write(true).create(true).mode(0o600).open(path)?;
-        Ok(Self { file, name })
+        let mut directory = Self { file, name: RandomState::new().hash_one(0) << 16 };
+        let take = |seat: &u64| {
+            let cell = FIRST_SEAT + seat;
+            directory.control(libc::F_OFD_SETLK, libc::F_WRLCK, &(cell..cell + 1)).is_ok()
+        };
+        let seat = (0..1 << 16).find(take).ok_or(io::Error::from_raw_os_error(libc::ENOLCK))?;
+        directory.name |= seat;
+        Ok(directory)
     }
 
     /// Gives the kind of lock that the kernel wrote back.

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -58,7 +58,6 @@ impl Neighbour {
 pub(super) struct Exchange {
     pub directory: Directory,
     folder: File,
-    name: u64,
     listener: UnixListener,
     bell: Arc<Bell>,
     neighbours: BTreeMap<Link, Neighbour>,
@@ -67,24 +66,19 @@ pub(super) struct Exchange {
 
 /// Goes through the descriptor, because a socket's path may have only 107 bytes.
 fn socket_path(folder: &File, name: u64) -> PathBuf {
-    format!("/proc/self/fd/{}/cm-{name:016x}", folder.as_raw_fd()).into()
+    format!("/proc/self/fd/{}/cm-{}", folder.as_raw_fd(), name as u16).into()
 }
 
 impl Exchange {
     pub fn join(path: &Path, bell: Arc<Bell>) -> io::Result<Self> {
-        let (folder, name) = (File::open(path)?, RandomState::new().hash_one(std::process::id()));
-        let directory = Directory::open(&path.join("cm-ports"), name)?;
-        let listener = UnixListener::bind(socket_path(&folder, name))?;
+        let (folder, directory) = (File::open(path)?, Directory::open(&path.join("cm-ports"))?);
+        let path = socket_path(&folder, directory.name);
+        // The seat's last holder may have left its socket.
+        _ = std::fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600))?;
         listener.set_nonblocking(true)?;
-        Ok(Self {
-            directory,
-            folder,
-            name,
-            listener,
-            bell,
-            neighbours: BTreeMap::new(),
-            last_link: 0,
-        })
+        Ok(Self { directory, folder, listener, bell, neighbours: BTreeMap::new(), last_link: 0 })
     }
 
     fn add(&mut self, socket: UnixStream, name: Option<u64>) -> Option<Link> {
@@ -140,7 +134,7 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        _ = std::fs::remove_file(socket_path(&self.folder, self.name));
+        _ = std::fs::remove_file(socket_path(&self.folder, self.directory.name));
         self.bell.ring();
     }
 }

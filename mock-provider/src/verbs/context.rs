@@ -13,7 +13,11 @@ use crate::engine::{
 
 pub(super) const VECTORS: c_int = 4;
 
-struct Device;
+/// Vendor libraries tell their own devices by a pointer that follows the public record.
+#[derive(Default)]
+struct Device {
+    _driver: usize,
+}
 
 impl Object for Device {
     type C = ibv_device;
@@ -77,7 +81,7 @@ trampolines! {
 unsafe fn list_devices(engine: &Engine, count: *mut c_int) -> *mut *mut ibv_device {
     let list = engine.call("ibv_get_device_list", |state| {
         for index in state.face::<Devices>().0.len()..state.config.devices.len() {
-            let device = state.adopt(index, &[], describe(state, index), Device);
+            let device = state.adopt(index, &[], describe(state, index), Device::default());
             state.face::<Devices>().0.push(device);
         }
         let devices = state.face::<Devices>().0.iter().map(|device| device.c());

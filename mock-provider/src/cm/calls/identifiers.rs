@@ -178,8 +178,8 @@ impl IdCall<'_> {
         value: *mut c_void,
         length: usize,
     ) -> Outcome {
-        // SAFETY: the caller keeps the C contract, and the length is that of the type read.
         let value = match (value.is_null(), length) {
+            // SAFETY: the caller keeps the C contract, and the length is that of the type read.
             (false, 1) => unsafe { value.cast::<u8>().read() },
             // SAFETY: as above.
             (false, 4) => (unsafe { value.cast::<c_int>().read_unaligned() } != 0).into(),
