@@ -1,12 +1,14 @@
 //! Development tasks.
 
+mod dist;
 mod shell;
 
 use std::process::ExitCode;
 
 use shell::{Result, cargo, run};
 
-const USAGE: &str = "usage: cargo xtask bindgen [--check] [CRATE]...";
+const USAGE: &str = "usage: cargo xtask bindgen [--check] [CRATE]...
+       cargo xtask dist [--debug] DIR";
 
 fn dispatch(arguments: &[String]) -> Result<()> {
     match arguments {
@@ -14,6 +16,12 @@ fn dispatch(arguments: &[String]) -> Result<()> {
             .args(["run", "--quiet", "--package", "xtask", "--bin", "xtask-bindgen"])
             .args(["--features", "generator", "--"])
             .args(rest)),
+        [task, folder] if task == "dist" && !folder.starts_with('-') => {
+            dist::dist(folder.as_ref(), false)
+        }
+        [task, flag, folder] if task == "dist" && flag == "--debug" => {
+            dist::dist(folder.as_ref(), true)
+        }
         _ => Err(USAGE.into()),
     }
 }

@@ -1,0 +1,57 @@
+//! This process's share of the fabric, and where its findings go.
+
+use std::ffi::c_int;
+use std::fmt::Arguments;
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::sync::{Mutex, PoisonError};
+
+use rdma_mock::{Builder, Fabric, Violation};
+
+/// The process that joined, and the result.
+static JOINED: Mutex<Option<(u32, Result<&'static Fabric, c_int>)>> = Mutex::new(None);
+
+/// Writes a line in one piece, since other processes may share standard error.
+pub fn say(line: Arguments) {
+    let line = format!("rdma-mock[{}]: {line}\n", std::process::id());
+    _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+fn report(finding: &Violation) {
+    say(format_args!("{finding}"));
+    // A strict run counts the lines of this file when its command has ended.
+    let tally = std::env::var_os("RDMA_MOCK_FINDINGS");
+    if let Some(mut tally) = tally.and_then(|path| OpenOptions::new().append(true).open(path).ok())
+    {
+        _ = tally.write_all(format!("{finding}\n").as_bytes());
+    }
+}
+
+extern "C" fn report_leaks() {
+    let joined = *JOINED.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, Ok(fabric))) = joined.filter(|joined| joined.0 == std::process::id()) {
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            fabric.take_leaks().iter().for_each(report)
+        }));
+    }
+}
+
+fn join() -> Result<&'static Fabric, Box<dyn std::error::Error>> {
+    let fabric = Builder::from_env()?.on_violation(report).try_build()?;
+    if std::env::var_os("RDMA_MOCK_LEAKS").is_some() {
+        // SAFETY: the engine is never unloaded.
+        unsafe { libc::atexit(report_leaks) };
+    }
+    Ok(Box::leak(Box::new(fabric)))
+}
+
+/// The fabric that the environment describes. A forked child joins it afresh.
+pub fn fabric() -> Result<&'static Fabric, c_int> {
+    let mut joined = JOINED.lock().unwrap_or_else(PoisonError::into_inner);
+    joined.take_if(|joined| joined.0 != std::process::id());
+    let attempt = || {
+        let complain = |error| say(format_args!("cannot join the fabric: {error}"));
+        (std::process::id(), join().map_err(complain).map_err(|()| libc::ENODEV))
+    };
+    joined.get_or_insert_with(attempt).1
+}

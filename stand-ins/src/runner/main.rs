@@ -1,0 +1,124 @@
+//! `rdma-mock run`: starts a program with the stand-in libraries in place of the real ones.
+
+mod options;
+mod supervise;
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use options::{Options, USAGE};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+// The statuses that `env` and the shells use.
+const OWN_FAILURE: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const SIGNALLED: i32 = 128;
+
+fn library_folder() -> Result<PathBuf> {
+    let program = std::env::current_exe()?;
+    let folder = program.ancestors().nth(2).unwrap_or(&program).join("lib");
+    // Without this check, the command would quietly get the real libraries.
+    if !folder.join("libibverbs.so.1").is_file() || !folder.join("librdma_mock_engine.so").is_file()
+    {
+        let folder = folder.display();
+        return Err(format!(
+            "the stand-ins are not in {folder}; build them with `cargo xtask dist DIR`"
+        )
+        .into());
+    }
+    Ok(folder)
+}
+
+/// Whoever can write to a fabric's folder can reach the memory that is registered in it.
+fn prepare_fabric(folder: &Path) -> Result<PathBuf> {
+    let unusable = |error| format!("cannot use {}: {error}", folder.display());
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(unusable)?;
+    let metadata = fs::metadata(folder).map_err(unusable)?;
+    // SAFETY: the call has no preconditions.
+    if metadata.uid() != unsafe { libc::geteuid() } || metadata.mode() & 0o002 != 0 {
+        return Err(format!("other users own or can write to {}", folder.display()).into());
+    }
+    Ok(fs::canonicalize(folder).map_err(unusable)?)
+}
+
+fn prepend(folder: &Path, variable: &str) -> Result<OsString> {
+    let rest = std::env::var_os(variable).filter(|rest| !rest.is_empty());
+    let rest = rest.iter().flat_map(std::env::split_paths);
+    Ok(std::env::join_paths([folder.to_owned()].into_iter().chain(rest))?)
+}
+
+fn command(options: &Options) -> Result<Command> {
+    let libraries = library_folder()?;
+    let mut command = Command::new(&options.program);
+    command.args(&options.arguments);
+    for variable in ["LD_LIBRARY_PATH", "FI_PROVIDER_PATH"] {
+        command.env(variable, prepend(&libraries, variable)?);
+    }
+    let flag = |set: bool| if set { "1".to_owned() } else { String::new() };
+    let settings = [
+        ("RDMA_MOCK_PROFILE", options.profiles.join(",")),
+        ("RDMA_MOCK_SEED", options.seed.map(|seed| seed.to_string()).unwrap_or_default()),
+        ("RDMA_MOCK_FAULTS", options.faults.join(";")),
+        ("RDMA_MOCK_TRACE", flag(options.trace)),
+        ("RDMA_MOCK_LEAKS", flag(options.leaks)),
+    ];
+    command.envs(settings.into_iter().filter(|(_, value)| !value.is_empty()));
+    Ok(command)
+}
+
+fn cannot_run(options: &Options, error: &io::Error) -> u8 {
+    eprintln!("rdma-mock: cannot run {}: {error}", options.program.display());
+    if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }
+}
+
+fn run(options: &Options) -> Result<u8> {
+    let mut command = command(options)?;
+    if let Some(folder) = &options.fabric {
+        command.env("RDMA_MOCK_FABRIC", prepare_fabric(folder)?);
+        if !options.strict {
+            // There is nothing to do afterwards, so the command may have this very process.
+            return Ok(cannot_run(options, &command.exec()));
+        }
+    }
+    let scratch = tempfile::Builder::new()
+        .prefix("rdma-mock.")
+        .permissions(PermissionsExt::from_mode(0o700))
+        .tempdir()?;
+    if options.fabric.is_none() {
+        command.env("RDMA_MOCK_FABRIC", scratch.path());
+    }
+    let findings = scratch.path().join("findings");
+    fs::write(&findings, "")?;
+    if options.strict {
+        command.env("RDMA_MOCK_FINDINGS", &findings);
+    }
+    let status = match supervise::supervise(&mut command) {
+        Ok(status) => status.code().unwrap_or_else(|| SIGNALLED + status.signal().unwrap_or(0)),
+        Err(error) => return Ok(cannot_run(options, &error)),
+    };
+    match fs::read_to_string(findings)?.lines().count() {
+        0 => Ok(status as u8),
+        count => {
+            eprintln!("rdma-mock: the checker made {count} finding(s)");
+            Ok(status.max(1) as u8)
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let status = Options::parse().and_then(|options| match options {
+        Some(options) => run(&options),
+        None => {
+            println!("{USAGE}");
+            Ok(0)
+        }
+    });
+    status.inspect_err(|error| eprintln!("rdma-mock: {error}")).unwrap_or(OWN_FAILURE).into()
+}

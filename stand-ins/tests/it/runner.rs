@@ -1,0 +1,58 @@
+//! The `rdma-mock` program.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use crate::harness::*;
+
+fn shell(options: &[&str], script: &str) -> Outcome {
+    outcome(run(options).args(["sh", "-c", script]))
+}
+
+/// Usage errors are found before the libraries are looked for, so this needs no folder.
+#[test]
+fn bad_arguments_are_explained() {
+    for (arguments, text) in [
+        ("", "usage:"),
+        ("run", "no command"),
+        ("run --bogus -- true", "--bogus"),
+        ("run --seed many -- true", "many"),
+        ("run --profile nonesuch -- true", "nonesuch"),
+        ("run --fault nonsense -- true", "nonsense"),
+    ] {
+        let program = env!("CARGO_BIN_EXE_rdma-mock");
+        outcome(Command::new(program).args(arguments.split_whitespace())).expect(125, text);
+    }
+}
+
+dist_tests! {
+    the_status_is_the_commands {
+        shell(&[], "echo hello; exit 7").expect(7, "hello");
+        shell(&[], "kill -KILL $$").expect(137, "");
+        outcome(run(&[]).arg("/no/such/program")).expect(127, "/no/such/program");
+        outcome(run(&[]).arg("/")).expect(126, "cannot run");
+    }
+    a_signal_reaches_the_command {
+        shell(&[], "trap 'exit 9' TERM; kill -TERM $PPID; while :; do :; done").expect(9, "");
+    }
+    a_private_fabric_is_closed_to_others_and_removed {
+        let run = shell(&[], "ibv_devices >/dev/null; stat -c '%a %n' $RDMA_MOCK_FABRIC");
+        run.expect(0, "700 /");
+        assert!(!std::fs::exists(&run.text.trim()[4..]).unwrap());
+    }
+    a_folder_that_others_can_write_is_refused {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)).unwrap();
+        shell(&["--fabric", folder.path().to_str().unwrap()], "true").expect(125, "other users");
+    }
+    the_folder_can_be_moved {
+        let moved = tempfile::tempdir().unwrap();
+        outcome(Command::new("cp").arg("-r").arg(dist().join(".")).arg(moved.path())).expect(0, "");
+        let mut command = Command::new(moved.path().join("bin/rdma-mock"));
+        let loaded = outcome(command.args(["run", "--", "ldd", "/usr/bin/rping"]));
+        loaded.expect(0, &format!("{}/lib/librdma_mock_engine.so", moved.path().display()));
+    }
+    the_trace_shows_the_calls {
+        outcome(run(&["--trace"]).arg("ibv_devinfo")).expect(0, "ibv_query_port");
+    }
+}
