@@ -346,6 +346,20 @@ impl State {
         self.memory.aliases.remove(&(domain, alias));
     }
 
+    /// Makes `key` lead to the memory of the fresh region `other`, whose own key ends.
+    pub fn reregister(&mut self, key: u32, other: u32) -> Result<()> {
+        let old = self.memory.region(key).ok_or(libc::EINVAL)?;
+        if old.windows > 0 {
+            return self.deregister(other, None).and(Err(libc::EBUSY));
+        }
+        self.land_before_deregistration(key);
+        let users = self.memory.region(key).map_or(0, |old| old.users);
+        let Some(Entry::Region(new)) = self.memory.release(other) else { return Err(libc::EINVAL) };
+        let slot = self.memory.region_mut(key).ok_or(libc::EINVAL)?;
+        self.counters.locked_bytes -= std::mem::replace(slot, Region { users, ..new }).charge;
+        Ok(())
+    }
+
     pub fn region(&self, key: u32) -> Option<&RegionSpec> {
         self.memory.region(key).map(|region| &region.spec)
     }

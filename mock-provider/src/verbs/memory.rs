@@ -242,13 +242,11 @@ pub(super) unsafe extern "C" fn ibv_rereg_mr(
             false => (record.addr, record.length, old.base),
         };
         let key = make_key(state, pd, Backing::Pinned(start as usize), base, length, flags)?;
-        if let Err(error) = state.deregister(mr.key, mr) {
-            return state.deregister(key, mr).and(Err(error));
-        }
+        state.reregister(mr.key, key)?;
         state.remove_parent(mr.owner(), mr.pd.owner());
         state.add_parent(mr.owner(), pd.owner());
-        *record = ibv_mr { pd: pd.c(), addr: start, length, lkey: key, rkey: key, ..*record };
-        *mr = Mr { key, pd, flags };
+        *record = ibv_mr { pd: pd.c(), addr: start, length, ..*record };
+        (mr.pd, mr.flags) = (pd, flags);
         Ok(())
     });
     // This code says that the old region is still valid.
