@@ -1,0 +1,109 @@
+//! libibverbs' return conventions, converted in one place.
+
+use std::ffi::{c_char, c_int};
+use std::ops::RangeInclusive;
+use std::ptr::NonNull;
+
+use crate::sys::{LoadError, errno};
+use crate::{Error, Result};
+
+/// What a C function gives: directly, or in a `Result` where a library may lack the function.
+pub(crate) trait Returned {
+    type Value;
+
+    fn present(self) -> Result<Self::Value>;
+}
+
+impl Returned for c_int {
+    type Value = Self;
+
+    fn present(self) -> Result<Self> {
+        Ok(self)
+    }
+}
+
+impl<T> Returned for *mut T {
+    type Value = Self;
+
+    fn present(self) -> Result<Self> {
+        Ok(self)
+    }
+}
+
+impl<T> Returned for Result<T, LoadError> {
+    type Value = T;
+
+    fn present(self) -> Result<T> {
+        Ok(self?)
+    }
+}
+
+/// For calls that give 0, and on failure a positive `errno`, or -1 with `errno` set.
+pub(crate) fn status<R>(call: &'static str, make: impl FnOnce() -> R) -> Result<()>
+where
+    R: Returned<Value = c_int>,
+{
+    let (returned, errno) = errno::capture(make);
+    match returned.present()? {
+        0 => Ok(()),
+        -1 => Err(Error::os(call, errno)),
+        code => Err(Error::os(call, code.saturating_abs())),
+    }
+}
+
+/// For calls that give null and set `errno`.
+pub(crate) fn pointer<T, R>(call: &'static str, make: impl FnOnce() -> R) -> Result<Raw<T>>
+where
+    R: Returned<Value = *mut T>,
+{
+    let (returned, errno) = errno::capture(make);
+    Raw::new(returned.present()?).ok_or_else(|| Error::os(call, errno))
+}
+
+/// A libibverbs handle.
+#[derive(Debug)]
+pub(crate) struct Raw<T>(NonNull<T>);
+
+// SAFETY: libibverbs is thread-safe, and using the pointer is unsafe in itself.
+unsafe impl<T> Send for Raw<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Raw<T> {}
+
+impl<T> Raw<T> {
+    pub fn new(pointer: *mut T) -> Option<Self> {
+        NonNull::new(pointer).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+impl<T> Clone for Raw<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Raw<T> {}
+
+/// The text in a C array, which a driver need not have terminated.
+pub(crate) fn text(array: &[c_char]) -> String {
+    let bytes = array.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+}
+
+/// Checks a setting against what the device or the protocol allows.
+pub(crate) fn within(
+    call: &'static str,
+    name: &str,
+    value: u32,
+    allowed: RangeInclusive<u32>,
+) -> Result<()> {
+    if allowed.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = allowed.into_inner();
+    Err(Error::invalid(call, format!("{name} is {value}, and must be from {least} to {most}")))
+}

@@ -1,0 +1,174 @@
+//! Creating a completion queue, and destroying it after its last user.
+
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use verbs_core::provider::{Connection, InOrder, Ledger, Poller, WaitSet, leak};
+
+use super::CompletionQueue;
+use super::channel::Channel;
+use super::reader::{EXTENDED_FIELDS, Reader, poll_extended};
+use crate::call::{Raw, pointer, status, within};
+use crate::domain::lacks;
+use crate::event::Watch;
+use crate::{ConnectionId, Context, Result, sys};
+
+/// The settings of a [`CompletionQueue`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CompletionQueueBuilder {
+    context: Context,
+    capacity: u32,
+    events: bool,
+    vector: u32,
+    timestamps: bool,
+}
+
+impl CompletionQueueBuilder {
+    pub(super) fn new(context: &Context, capacity: u32) -> Self {
+        Self { context: context.clone(), capacity, events: false, vector: 0, timestamps: false }
+    }
+
+    /// Gives it a completion channel, so that waiting sleeps in the kernel instead of polling.
+    #[doc(alias = "ibv_create_comp_channel")]
+    pub fn events(mut self, events: bool) -> Self {
+        self.events = events;
+        self
+    }
+
+    /// Which of the device's interrupt vectors raises its events.
+    pub fn vector(mut self, vector: u32) -> Self {
+        self.vector = vector;
+        self
+    }
+
+    /// Has the device [`timestamp`](crate::Details::timestamp) each completion. Polling is slower then.
+    #[doc(alias = "ibv_create_cq_ex")]
+    pub fn timestamps(mut self, timestamps: bool) -> Self {
+        self.timestamps = timestamps;
+        self
+    }
+
+    /// Creates the queue.
+    #[doc(alias = "ibv_create_cq")]
+    pub fn build(&self) -> Result<CompletionQueue> {
+        let Self { ref context, capacity, vector, .. } = *self;
+        let device = context.attributes();
+        within("ibv_create_cq", "the capacity", capacity, 1..=device.max_completions)?;
+        within("ibv_create_cq", "the vector", vector, 0..=device.completion_vectors - 1)?;
+        // SAFETY: the context is open, and its table never changes.
+        let poll = match unsafe { (*context.as_raw()).ops.poll_cq } {
+            _ if self.timestamps => poll_extended,
+            Some(poll) => poll,
+            None => return Err(lacks("ibv_create_cq", "completion queues")),
+        };
+        let mut poller = Poller::new(capacity as usize)?;
+        let channel = self.events.then(|| Channel::new(context)).transpose()?;
+        let set = channel.as_ref().map(|channel| WaitSet::new(channel.fd()?)).transpose()?;
+        let raw = self.create(channel.as_ref().map_or(null_mut(), |channel| channel.raw.get()))?;
+
+        set.iter().for_each(|set| poller.set_waker(set.waker()));
+        let source = context.clone();
+        // Without events, a queue pair's drain ends at its deadline.
+        poller.set_nudge(move || drop(source.read_events()));
+        let name = Connection::fresh();
+        let handle = CompletionQueueHandle(Arc::new(Shared {
+            raw,
+            ledger: poller.ledger(),
+            channel,
+            _watch: Watch::new(context, raw.get(), name.id()),
+            name,
+            context: context.clone(),
+        }));
+        Ok(CompletionQueue { poller, reader: Reader { raw, poll }, set, handle })
+    }
+
+    fn create(&self, channel: *mut sys::ibv_comp_channel) -> Result<Raw<sys::ibv_cq>> {
+        let Self { ref context, capacity: cqe, vector: comp_vector, .. } = *self;
+        if !self.timestamps {
+            // SAFETY: the context is open, and the channel is null or its own.
+            return pointer("ibv_create_cq", || unsafe {
+                let (entries, vector) = (cqe as i32, comp_vector as i32);
+                context.library().ibv_create_cq(context.as_raw(), entries, null_mut(), channel, vector)
+            });
+        } else if context.attributes().timestamp_khz.is_none() {
+            return Err(lacks("ibv_create_cq_ex", "completion timestamps"));
+        }
+        let wc_flags = EXTENDED_FIELDS.into();
+        let mut settings =
+            sys::ibv_cq_init_attr_ex { cqe, channel, comp_vector, wc_flags, ..Default::default() };
+        // SAFETY: as above.
+        pointer("ibv_create_cq_ex", || unsafe {
+            sys::ibv_cq_ex_to_cq(sys::ibv_create_cq_ex(context.as_raw(), &mut settings))
+        })
+    }
+}
+
+/// Names a [`CompletionQueue`] without the right to poll it, so that another thread can create queue
+/// pairs on it.
+#[derive(Clone)]
+pub struct CompletionQueueHandle(pub(super) Arc<Shared>);
+
+pub(super) struct Shared {
+    raw: Raw<sys::ibv_cq>,
+    ledger: Ledger<InOrder>,
+    pub channel: Option<Channel>,
+    _watch: Watch,
+    name: Connection,
+    context: Context,
+}
+
+impl CompletionQueueHandle {
+    /// Names the queue in [`Event`](crate::Event)s.
+    pub fn id(&self) -> ConnectionId {
+        self.0.name.id()
+    }
+
+    /// The context that it was created on.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// How many entries it has.
+    pub fn capacity(&self) -> usize {
+        self.ledger().capacity()
+    }
+
+    /// How many entries no queue has reserved.
+    pub fn unreserved(&self) -> usize {
+        self.ledger().unreserved()
+    }
+
+    /// The C handle, valid while this handle lives. Polling through it would lose requests.
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.0.raw.get()
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger<InOrder> {
+        &self.0.ledger
+    }
+}
+
+impl AsRef<Self> for CompletionQueueHandle {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl fmt::Debug for CompletionQueueHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueueHandle").field("capacity", &self.capacity()).finish()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: the poller and every queue pair held it, and all events have been acknowledged.
+        let destroyed =
+            status("ibv_destroy_cq", || unsafe { self.context.library().ibv_destroy_cq(self.raw.get()) });
+        if let Err(error) = destroyed {
+            leak((self.channel.take(), self.context.clone()), "a completion queue", &error);
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The descriptor through which a completion queue wakes a sleeper.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+
+use verbs_core::provider::set_nonblocking;
+
+use crate::call::{Raw, pointer, status};
+use crate::context::leak_unless;
+use crate::{Context, Error, Result, sys};
+
+/// A completion channel that serves one completion queue.
+pub(super) struct Channel {
+    pub raw: Raw<sys::ibv_comp_channel>,
+    context: Context,
+}
+
+impl Channel {
+    pub fn new(context: &Context) -> Result<Self> {
+        // SAFETY: the context is open.
+        let raw = pointer("ibv_create_comp_channel", || unsafe {
+            context.library().ibv_create_comp_channel(context.as_raw())
+        })?;
+        let channel = Self { raw, context: context.clone() };
+        set_nonblocking(channel.fd()?)?;
+        Ok(channel)
+    }
+
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: the channel is alive, and keeps its descriptor open.
+        unsafe {
+            match (*self.raw.get()).fd {
+                ..0 => Err(Error::os("ibv_create_comp_channel", libc::EBADF)),
+                fd => Ok(BorrowedFd::borrow_raw(fd)),
+            }
+        }
+    }
+
+    /// Reads and acknowledges every event, so that the descriptor is quiet and a destroy never blocks.
+    pub fn clear(&self) -> Result<()> {
+        let library = self.context.library();
+        loop {
+            let (mut queue, mut user) = (null_mut(), null_mut());
+            // SAFETY: the channel is alive, and the call only writes the two pointers.
+            match status("ibv_get_cq_event", || unsafe {
+                library.ibv_get_cq_event(self.raw.get(), &mut queue, &mut user)
+            }) {
+                // SAFETY: a queue cannot be destroyed before its event is acknowledged.
+                Ok(()) => unsafe { library.ibv_ack_cq_events(queue, 1) }?,
+                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its completion queue was destroyed first, or never made.
+        let destroyed = status("ibv_destroy_comp_channel", || unsafe {
+            self.context.library().ibv_destroy_comp_channel(self.raw.get())
+        });
+        leak_unless(&self.context, "a completion channel", destroyed);
+    }
+}

@@ -1,0 +1,184 @@
+//! Completion queues.
+
+mod builder;
+mod channel;
+mod reader;
+mod record;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use verbs_core::provider::{self, Backoff, Deadline, Poller, WaitSet, wait_readable};
+
+pub use builder::{CompletionQueueBuilder, CompletionQueueHandle};
+use reader::Reader;
+pub use record::Details;
+use record::Record;
+
+use crate::call::status;
+use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
+
+/// A finished request: its outcome, its tag, and the memory that it carried.
+pub type Completion = verbs_core::Completion<Details>;
+
+/// Where requests complete, and their buffers come back.
+///
+/// Each queue that uses it reserves an entry for every request that it can hold, so it cannot be
+/// overrun. Polling also finishes the teardown of its dropped queue pairs and refills its shared
+/// receive queues.
+#[doc(alias = "ibv_cq")]
+pub struct CompletionQueue {
+    poller: Poller<Record>,
+    reader: Reader,
+    set: Option<WaitSet>,
+    handle: CompletionQueueHandle,
+}
+
+impl CompletionQueue {
+    /// Creates a queue of `capacity` entries that is only ever polled.
+    pub fn new(context: &Context, capacity: u32) -> Result<Self> {
+        Self::builder(context, capacity).build()
+    }
+
+    /// Starts a queue with events or timestamps.
+    pub fn builder(context: &Context, capacity: u32) -> CompletionQueueBuilder {
+        CompletionQueueBuilder::new(context, capacity)
+    }
+
+    /// The completions that are ready, without waiting. Any left in the iterator come first next time.
+    #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
+    pub fn poll(&mut self) -> Result<Completions<'_>> {
+        let reader = &self.reader;
+        // SAFETY: the handle keeps the queue alive, and only this poller reads it.
+        unsafe { self.poller.poll(|records| reader.fetch(records)) }.map(Completions)
+    }
+
+    /// Waits for completions. There are none only if `timeout` has passed.
+    ///
+    /// With [`events`](CompletionQueueBuilder::events) it sleeps in the kernel. Without, it polls at
+    /// intervals that grow to a millisecond.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Completions<'_>> {
+        let deadline = Deadline::after(timeout);
+        let (mut backoff, mut is_armed) = (Backoff::default(), false);
+        while !self.poller.has_backlog() {
+            self.pump()?;
+            if self.poller.has_backlog() || deadline.has_passed() {
+                break;
+            }
+            match self.event_fd() {
+                None => backoff.pause(deadline),
+                Some(fd) if is_armed => drop(wait_readable(fd, deadline)?),
+                Some(_) => self.arm()?,
+            }
+            is_armed = !is_armed;
+        }
+        self.poll()
+    }
+
+    /// Waits for one completion, and keeps any others for later. Fails with [`ErrorKind::TimedOut`].
+    pub fn wait_one(&mut self, timeout: Option<Duration>) -> Result<Completion> {
+        let next = self.wait(timeout)?.next();
+        next.ok_or_else(|| Error::new(ErrorKind::TimedOut, "wait", "nothing completed in time"))
+    }
+
+    /// Has the next completion make [`event_fd`](Self::event_fd) readable.
+    ///
+    /// Earlier ones may not, so arm, poll once more, and sleep only if that poll was empty.
+    #[doc(alias = "ibv_req_notify_cq")]
+    pub fn arm(&mut self) -> Result<()> {
+        self.request_event(false)
+    }
+
+    /// Like [`arm`](Self::arm), but only for a failure or a
+    /// [`solicited`](crate::SendOptions::solicited) message.
+    pub fn arm_solicited(&mut self) -> Result<()> {
+        self.request_event(true)
+    }
+
+    fn request_event(&mut self, solicited_only: bool) -> Result<()> {
+        let (Some(set), Some(channel)) = (&self.set, &self.handle.0.channel) else {
+            return Err(Error::invalid("arm", "the completion queue was created without events"));
+        };
+        set.reset();
+        set.limit_sleep(self.poller.max_sleep());
+        channel.clear()?;
+        // SAFETY: the queue is alive, and a driver that made its channel can notify.
+        status("ibv_req_notify_cq", || unsafe {
+            sys::ibv_req_notify_cq(self.handle.as_raw(), solicited_only.into())
+        })
+    }
+
+    /// What to sleep on after [`arm`](Self::arm), if the queue has events. Do not read from it.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.set.as_ref().map(WaitSet::as_fd)
+    }
+
+    /// A handle for creating queue pairs while this queue is polled elsewhere.
+    pub fn handle(&self) -> CompletionQueueHandle {
+        self.handle.clone()
+    }
+
+    /// Names the queue in [`Event`](crate::Event)s.
+    pub fn id(&self) -> ConnectionId {
+        self.handle.id()
+    }
+
+    /// The C handle, valid while this queue lives. Polling through it would lose requests.
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.handle.as_raw()
+    }
+
+    /// Reads the queue once, and keeps the completions for later.
+    pub(crate) fn pump(&mut self) -> Result<()> {
+        let reader = self.reader;
+        // SAFETY: as in `poll`.
+        unsafe { self.poller.pump(&mut |records| reader.fetch(records)) }.map(drop)
+    }
+
+    /// Reads all that is in the queue now, and finishes the teardown that waited for that.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        let reader = self.reader;
+        // SAFETY: as in `poll`.
+        unsafe { self.poller.catch_up(&mut |records| reader.fetch(records)) }
+    }
+
+    pub(crate) fn take_completions(&mut self, connection: ConnectionId) -> Vec<Completion> {
+        self.poller.take_completions(connection)
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        let reader = self.reader;
+        // SAFETY: as in `poll`.
+        unsafe { self.poller.finish(&mut |records| reader.fetch(records)) };
+    }
+}
+
+impl AsRef<CompletionQueueHandle> for CompletionQueue {
+    fn as_ref(&self) -> &CompletionQueueHandle {
+        &self.handle
+    }
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").field("capacity", &self.handle.capacity()).finish()
+    }
+}
+
+/// The completions of one poll, oldest first.
+#[derive(Debug)]
+#[must_use = "completions that are not taken wait for the next poll"]
+pub struct Completions<'a>(provider::Completions<'a, Record>);
+
+impl Iterator for Completions<'_> {
+    type Item = Completion;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Completion> {
+        self.0.next()
+    }
+}

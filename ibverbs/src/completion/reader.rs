@@ -1,0 +1,113 @@
+//! The two C interfaces that read a completion queue.
+
+use std::ffi::c_int;
+
+use verbs_core::provider::{BATCH, Fetched};
+
+use super::record::Record;
+use crate::call::Raw;
+use crate::sys::{self, ibv_create_cq_wc_flags as Field};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) type PollFn = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int;
+
+/// The fields that [`poll_extended`] reads.
+pub(super) const EXTENDED_FIELDS: u32 = Field::IBV_WC_EX_WITH_BYTE_LEN.0
+    | Field::IBV_WC_EX_WITH_IMM.0
+    | Field::IBV_WC_EX_WITH_QP_NUM.0
+    | Field::IBV_WC_EX_WITH_SRC_QP.0
+    | Field::IBV_WC_EX_WITH_SLID.0
+    | Field::IBV_WC_EX_WITH_SL.0
+    | Field::IBV_WC_EX_WITH_DLID_PATH_BITS.0
+    | Field::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0;
+
+/// Reads one completion queue, which must outlive it.
+#[derive(Clone, Copy)]
+pub(super) struct Reader {
+    pub raw: Raw<sys::ibv_cq>,
+    /// The driver's own entry, or [`poll_extended`].
+    pub poll: PollFn,
+}
+
+impl Reader {
+    /// # Safety
+    ///
+    /// The completion queue must be alive.
+    #[inline(always)]
+    pub unsafe fn fetch(self, records: &mut [Record; BATCH]) -> Result<Fetched> {
+        // SAFETY: passed on from the caller. A record is an `ibv_wc`, and there is room for `BATCH`.
+        let count = unsafe { (self.poll)(self.raw.get(), BATCH as c_int, records.as_mut_ptr().cast()) };
+        match usize::try_from(count) {
+            Ok(count) => Ok(Fetched { count, drained: count < BATCH }),
+            Err(_) => Err(failure(count)),
+        }
+    }
+}
+
+/// Drivers give negative codes of their own, which are not `errno` values.
+#[cold]
+fn failure(code: c_int) -> Error {
+    Error::new(ErrorKind::Device, "ibv_poll_cq", format!("the driver failed with code {code}"))
+}
+
+/// `ibv_poll_cq`, by way of the extended interface.
+///
+/// Each record gets a poll of its own: in some releases, ending a poll after `ibv_next_poll` has found
+/// the queue empty replays stale records or unlocks twice.
+///
+/// # Safety
+///
+/// As for `ibv_poll_cq`, on an extended queue that has [`EXTENDED_FIELDS`].
+pub(super) unsafe extern "C" fn poll_extended(
+    queue: *mut sys::ibv_cq,
+    most: c_int,
+    records: *mut sys::ibv_wc,
+) -> c_int {
+    let queue = queue.cast::<sys::ibv_cq_ex>();
+    for count in 0..most {
+        // SAFETY: passed on from the caller. A record is read only between a start and its end.
+        unsafe {
+            match sys::ibv_start_poll(queue, &mut sys::ibv_poll_cq_attr::default()) {
+                0 => {}
+                libc::ENOENT => return count,
+                code if count == 0 => return -code.saturating_abs(),
+                _ => {
+                    // A short count would say that the queue is empty. Blanks name no request.
+                    records.add(count as usize).write_bytes(0, (most - count) as usize);
+                    return most;
+                }
+            }
+            records.add(count as usize).write(current(queue).0);
+            sys::ibv_end_poll(queue);
+        }
+    }
+    most
+}
+
+/// # Safety
+///
+/// The queue must have [`EXTENDED_FIELDS`], and a poll that has started.
+unsafe fn current(queue: *mut sys::ibv_cq_ex) -> Record {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        let (wr_id, status, qp_num) = ((*queue).wr_id, (*queue).status, sys::ibv_wc_read_qp_num(queue));
+        let mut record = Record(sys::ibv_wc { wr_id, status, qp_num, ..Default::default() });
+        let fields = &mut record.0;
+        if status != sys::ibv_wc_status::IBV_WC_SUCCESS {
+            fields.vendor_err = sys::ibv_wc_read_vendor_err(queue);
+            return record;
+        }
+        fields.opcode = sys::ibv_wc_read_opcode(queue);
+        if fields.opcode.0 & sys::ibv_wc_opcode::IBV_WC_RECV.0 != 0 {
+            fields.wc_flags = sys::ibv_wc_read_wc_flags(queue);
+            fields.byte_len = sys::ibv_wc_read_byte_len(queue);
+            fields.__bindgen_anon_1.imm_data = sys::ibv_wc_read_imm_data(queue);
+            fields.src_qp = sys::ibv_wc_read_src_qp(queue);
+            fields.slid = sys::ibv_wc_read_slid(queue) as u16;
+            fields.sl = sys::ibv_wc_read_sl(queue);
+            fields.dlid_path_bits = sys::ibv_wc_read_dlid_path_bits(queue);
+        }
+        record.set_timestamp(sys::ibv_wc_read_completion_ts(queue));
+        record
+    }
+}
