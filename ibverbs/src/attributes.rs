@@ -70,7 +70,8 @@ impl DeviceAttributes {
         let record = &extended.orig_attr;
         let count = |value: c_int| value.max(0) as u32;
         let pages = |flag: Paging| extended.odp_caps.general_caps & u64::from(flag.0) != 0;
-        let windows = Flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A.0 | Flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
+        let windows =
+            Flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A.0 | Flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
         Self {
             firmware: text(&record.fw_ver),
             guid: u64::from_be(record.node_guid),
@@ -205,7 +206,8 @@ impl Mtu {
     }
 
     pub(crate) fn from_code(code: u32) -> Option<Self> {
-        let all = [Self::Bytes256, Self::Bytes512, Self::Bytes1024, Self::Bytes2048, Self::Bytes4096];
+        let all =
+            [Self::Bytes256, Self::Bytes512, Self::Bytes1024, Self::Bytes2048, Self::Bytes4096];
         all.into_iter().find(|mtu| *mtu as u32 == code)
     }
 }

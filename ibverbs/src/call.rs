@@ -1,8 +1,8 @@
 //! libibverbs' return conventions, converted in one place.
 
 use std::ffi::{c_char, c_int};
-use std::ops::RangeInclusive;
-use std::ptr::NonNull;
+
+pub(crate) use verbs_core::provider::{Raw, within};
 
 use crate::sys::{LoadError, errno};
 use crate::{Error, Result};
@@ -60,50 +60,8 @@ where
     Raw::new(returned.present()?).ok_or_else(|| Error::os(call, errno))
 }
 
-/// A libibverbs handle.
-#[derive(Debug)]
-pub(crate) struct Raw<T>(NonNull<T>);
-
-// SAFETY: libibverbs is thread-safe, and using the pointer is unsafe in itself.
-unsafe impl<T> Send for Raw<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Raw<T> {}
-
-impl<T> Raw<T> {
-    pub fn new(pointer: *mut T) -> Option<Self> {
-        NonNull::new(pointer).map(Self)
-    }
-
-    #[inline(always)]
-    pub fn get(self) -> *mut T {
-        self.0.as_ptr()
-    }
-}
-
-impl<T> Clone for Raw<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Raw<T> {}
-
 /// The text in a C array, which a driver need not have terminated.
 pub(crate) fn text(array: &[c_char]) -> String {
     let bytes = array.iter().map(|byte| byte.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
-}
-
-/// Checks a setting against what the device or the protocol allows.
-pub(crate) fn within(
-    call: &'static str,
-    name: &str,
-    value: u32,
-    allowed: RangeInclusive<u32>,
-) -> Result<()> {
-    if allowed.contains(&value) {
-        return Ok(());
-    }
-    let (least, most) = allowed.into_inner();
-    Err(Error::invalid(call, format!("{name} is {value}, and must be from {least} to {most}")))
 }

@@ -17,7 +17,8 @@ pub fn devices() -> Result<Vec<Device>> {
 pub fn devices_in(library: &Library) -> Result<Vec<Device>> {
     let mut count = 0;
     // SAFETY: the call only writes `count`.
-    let listed = pointer("ibv_get_device_list", || unsafe { library.ibv_get_device_list(&mut count) });
+    let listed =
+        pointer("ibv_get_device_list", || unsafe { library.ibv_get_device_list(&mut count) });
     let list = match listed {
         Ok(raw) => Arc::new(List { raw, library: library.clone() }),
         // The kernel has no RDMA modules loaded.
@@ -89,8 +90,11 @@ impl Device {
         let devices = devices_in(library)?;
         devices.iter().find(|device| device.name() == name).cloned().ok_or_else(|| {
             let names: Vec<_> = devices.iter().map(Self::name).collect();
-            let error =
-                Error::new(ErrorKind::NoDevice, "named", format!("no verbs device is named {name}"));
+            let error = Error::new(
+                ErrorKind::NoDevice,
+                "named",
+                format!("no verbs device is named {name}"),
+            );
             match names.is_empty() {
                 true => error.with_cure(NO_DEVICES),
                 false => error.with_cure(format!("choose one of {}", names.join(", "))),

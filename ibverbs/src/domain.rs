@@ -29,7 +29,9 @@ impl ProtectionDomain {
     #[doc(alias = "ibv_alloc_pd")]
     pub fn new(context: &Context) -> Result<Self> {
         // SAFETY: the context is open.
-        let raw = pointer("ibv_alloc_pd", || unsafe { context.library().ibv_alloc_pd(context.as_raw()) })?;
+        let raw = pointer("ibv_alloc_pd", || unsafe {
+            context.library().ibv_alloc_pd(context.as_raw())
+        })?;
         Ok(Self(Arc::new(Shared { raw, id: DomainId::fresh(), context: context.clone() })))
     }
 
@@ -48,7 +50,11 @@ impl ProtectionDomain {
         Ok(self.region("raw_region", memory)?.raw.get())
     }
 
-    pub(crate) fn region<'a>(&self, call: &'static str, memory: &'a impl Registered) -> Result<&'a Region> {
+    pub(crate) fn region<'a>(
+        &self,
+        call: &'static str,
+        memory: &'a impl Registered,
+    ) -> Result<&'a Region> {
         memory.registration(call, self.0.id)
     }
 
@@ -56,7 +62,12 @@ impl ProtectionDomain {
         self.context().library()
     }
 
-    fn adopt(&self, call: &'static str, raw: Result<Raw<sys::ibv_mr>>, access: Access) -> Result<Region> {
+    fn adopt(
+        &self,
+        call: &'static str,
+        raw: Result<Raw<sys::ibv_mr>>,
+        access: Access,
+    ) -> Result<Region> {
         let raw = raw.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOMEM | libc::EPERM) => {
                 error.with_cure("raise the locked-memory limit (`ulimit -l`), or register less")
@@ -73,8 +84,9 @@ impl ProtectionDomain {
 impl Drop for Shared {
     fn drop(&mut self) {
         // SAFETY: every child held the domain, so none is left.
-        let freed =
-            status("ibv_dealloc_pd", || unsafe { self.context.library().ibv_dealloc_pd(self.raw.get()) });
+        let freed = status("ibv_dealloc_pd", || unsafe {
+            self.context.library().ibv_dealloc_pd(self.raw.get())
+        });
         leak_unless(&self.context, "a protection domain", freed);
     }
 }
@@ -121,7 +133,8 @@ unsafe impl Registrar for ProtectionDomain {
         } else if access.contains(Access::LENDABLE) && !device.memory_windows {
             return Err(lacks("register", "memory windows"));
         } else if len as u64 > device.max_region_size {
-            let cause = format!("{len} bytes exceed the device's limit of {}", device.max_region_size);
+            let cause =
+                format!("{len} bytes exceed the device's limit of {}", device.max_region_size);
             return Err(Error::new(ErrorKind::TooLong, "register", cause));
         }
         let local = if kind.writable { Flags::IBV_ACCESS_LOCAL_WRITE.0 } else { 0 };
@@ -130,10 +143,20 @@ unsafe impl Registrar for ProtectionDomain {
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let raw = pointer(call, || unsafe {
             match kind.dmabuf {
-                Some((fd, offset)) => {
-                    library.ibv_reg_dmabuf_mr(self.as_raw(), offset, len, address as u64, fd, flags as i32)
-                }
-                None => Ok(library.reg_mr(self.as_raw(), with_exposed_provenance_mut(address), len, flags)),
+                Some((fd, offset)) => library.ibv_reg_dmabuf_mr(
+                    self.as_raw(),
+                    offset,
+                    len,
+                    address as u64,
+                    fd,
+                    flags as i32,
+                ),
+                None => Ok(library.reg_mr(
+                    self.as_raw(),
+                    with_exposed_provenance_mut(address),
+                    len,
+                    flags,
+                )),
             }
         });
         Ok(Box::new(self.adopt(call, raw, access)?))
@@ -205,8 +228,11 @@ unsafe impl Registrar for ImplicitDomain {
     unsafe fn register(&self, request: RegisterRequest) -> Result<Box<dyn Registration>> {
         let RegisterRequest { access, kind, .. } = request;
         if access.is_remote() || access.contains(Access::LENDABLE) || !kind.cpu_accessible {
-            return Err(Error::invalid("register", "implicit paging serves local host memory only")
-                .with_cure("register this memory with the protection domain itself"));
+            return Err(Error::invalid(
+                "register",
+                "implicit paging serves local host memory only",
+            )
+            .with_cure("register this memory with the protection domain itself"));
         }
         Ok(Box::new(self.clone()))
     }

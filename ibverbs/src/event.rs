@@ -127,7 +127,9 @@ impl Context {
         // SAFETY: the context is open, and keeps the descriptor open.
         unsafe {
             match (*self.as_raw()).async_fd {
-                ..0 => Err(Error::new(ErrorKind::Unsupported, "events", "the device has no events")),
+                ..0 => {
+                    Err(Error::new(ErrorKind::Unsupported, "events", "the device has no events"))
+                }
                 fd => Ok(BorrowedFd::borrow_raw(fd)),
             }
         }
@@ -153,7 +155,11 @@ impl Context {
             let event = audience.translate(&raw);
             // SAFETY: the event was just read, so its object cannot have been destroyed.
             unsafe { self.library().ibv_ack_async_event(&mut raw) }?;
-            audience.subscribers.iter().filter_map(Weak::upgrade).for_each(|inbox| inbox.push(event));
+            audience
+                .subscribers
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|inbox| inbox.push(event));
         }
         Ok(())
     }

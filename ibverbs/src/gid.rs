@@ -59,7 +59,9 @@ impl FromStr for Gid {
 
     fn from_str(text: &str) -> Result<Self> {
         let address = text.parse::<IpAddr>();
-        address.map(Self::from).map_err(|_| Error::invalid("parse", format!("{text:?} is not a GID")))
+        address
+            .map(Self::from)
+            .map_err(|_| Error::invalid("parse", format!("{text:?} is not a GID")))
     }
 }
 
@@ -140,11 +142,13 @@ impl Context {
 
     /// One call, which releases before rdma-core 32 lack.
     fn whole_gid_table(&self, port: u8, attributes: &PortAttributes) -> Option<Vec<GidEntry>> {
-        let room = attributes.gid_table_len.min(1 << 16) as usize * self.attributes().ports as usize;
+        let room =
+            attributes.gid_table_len.min(1 << 16) as usize * self.attributes().ports as usize;
         let mut records = vec![sys::ibv_gid_entry::default(); room];
         // SAFETY: the context is open, and the call writes at most `room` records.
-        let count =
-            unsafe { self.library().ibv_query_gid_table(self.as_raw(), records.as_mut_ptr(), room, 0) };
+        let count = unsafe {
+            self.library().ibv_query_gid_table(self.as_raw(), records.as_mut_ptr(), room, 0)
+        };
         records.truncate(usize::try_from(count.ok()?).ok()?);
         let ours = records.iter().filter(|record| record.port_num == u32::from(port));
         let entries = ours.filter_map(|record| {
@@ -172,7 +176,9 @@ impl Context {
                 // Another namespace's slots cannot be read.
                 Err(error) => failure = Some(error),
                 Ok(()) if gid.is_unspecified() => {}
-                Ok(()) => table.push(GidEntry { index, gid, kind: self.kind(port, index, attributes) }),
+                Ok(()) => {
+                    table.push(GidEntry { index, gid, kind: self.kind(port, index, attributes) })
+                }
             }
         }
         failure.filter(|_| table.is_empty()).map_or(Ok(table), Err)

@@ -1,1 +1,86 @@
-//! Safe RDMA verbs, as fast as C.
+//! Safe RDMA verbs for InfiniBand, RoCE and iWARP, on the system's libibverbs.
+//!
+//! Posting a request moves its buffer, and its [`Completion`] gives the buffer back.
+//!
+//! ```no_run
+//! use ibverbs::{CompletionQueue, Device, Pool, ProtectionDomain, QueuePair, QueuePairDescriptor};
+//!
+//! # fn exchange(ours: Vec<u8>) -> Vec<u8> { ours }
+//! let context = Device::first()?.open()?;
+//! let domain = ProtectionDomain::new(&context)?;
+//! let pool = Pool::new(&domain, 64, 4096)?;
+//! let mut cq = CompletionQueue::new(&context, 1024)?;
+//! let mut qp = QueuePair::builder(&domain, &cq).build()?;
+//! qp.post_recv(pool.take()?, 0)?;
+//!
+//! // Descriptors travel by any means, such as TCP.
+//! let theirs = exchange(qp.descriptor().to_bytes());
+//! let mut qp = qp.connect(&QueuePairDescriptor::from_bytes(&theirs)?)?;
+//! qp.post_send(pool.take_copy(b"hello")?, 1)?;
+//! for completion in cq.wait(None)? {
+//!     completion.result()?;
+//!     println!("{:?}: {:?}", completion.operation(), completion.buffer());
+//! }
+//! # Ok::<(), ibverbs::Error>(())
+//! ```
+//!
+//! | In C | Here |
+//! |---|---|
+//! | `ibv_mr` | [`Pool`] for local use, [`ExposedMemory`] for peers |
+//! | `ibv_cq`, with its `ibv_comp_channel` | [`CompletionQueue`] |
+//! | `ibv_qp` | [`QueuePair`], typed by [`Transport`] and [`State`] |
+//! | `ibv_srq` | [`SharedReceiveQueue`] |
+//! | `ibv_mw` | [`MemoryWindow`], and a [`Loan`] while it is bound |
+//! | `ibv_ah` | [`AddressHandle`], and a [`Peer`] with a queue pair's number |
+//! | A remote address and `rkey` | [`RemoteRegion`] |
+
+mod attributes;
+mod call;
+mod completion;
+mod context;
+mod datagram;
+mod device;
+mod domain;
+mod event;
+mod gid;
+mod path;
+mod port;
+mod post;
+mod queue_pair;
+mod remote;
+mod shared_receive;
+mod window;
+
+pub use attributes::{DeviceAttributes, LinkLayer, Mtu, PortAttributes, PortState};
+pub use completion::{
+    Completion, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle, Completions,
+    Details,
+};
+pub use context::Context;
+pub use datagram::{AddressHandle, Datagram, Peer};
+pub use device::{Device, devices, devices_in};
+pub use domain::{ImplicitDomain, ProtectionDomain};
+pub use event::{Event, Events};
+pub use gid::{Gid, GidEntry, GidKind};
+pub use ibverbs_sys as sys;
+pub use ibverbs_sys::Library;
+pub use path::{Address, Path};
+pub use port::Port;
+pub use post::{Batch, SendOptions};
+pub use queue_pair::{
+    ConnectOptions, Connected, Init, QueuePair, QueuePairBuilder, QueuePairDescriptor,
+    QueuePairState, Rc, Ready, ReadyToReceive, State, Transport, TransportKind, Uc, Ud,
+};
+pub use remote::{RegionDescriptor, RemoteRegion, RemoteSlice};
+pub use shared_receive::{SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveQueueHandle};
+pub use window::{Lendable, Loan, MemoryWindow};
+
+verbs_core::reexport!();
+
+/// The `wr_id` for a request that is posted through [`QueuePair::as_raw`], beside the ledger.
+///
+/// Its completion is an [`Operation::Raw`] with the low 63 bits of `tag`. The poster answers for its
+/// memory, for its place in the queue, and for an unreserved entry in the completion queue.
+pub const fn raw_request_id(tag: u64) -> u64 {
+    verbs_core::provider::raw_id(tag)
+}

@@ -26,7 +26,7 @@ impl Address {
         self.gid
     }
 
-    fn is_multicast(self) -> bool {
+    pub(crate) fn is_multicast(self) -> bool {
         self.gid.to_ip().is_multicast()
     }
 }
@@ -107,7 +107,12 @@ impl Path {
         self
     }
 
-    pub(crate) fn to_raw(self, call: &'static str, from: &Port, to: Address) -> Result<sys::ibv_ah_attr> {
+    pub(crate) fn to_raw(
+        self,
+        call: &'static str,
+        from: &Port,
+        to: Address,
+    ) -> Result<sys::ibv_ah_attr> {
         within(call, "the service level", self.service_level.into(), 0..=15)?;
         within(call, "the flow label", self.flow_label, 0..=0xf_ffff)?;
         let (port, source) = (from.attributes(), from.gid());
@@ -121,7 +126,9 @@ impl Path {
             && source.gid.to_ip().is_ipv4() != to.gid.to_ip().is_ipv4()
         {
             let cause = format!("{} and {} are not of one IP version", source.gid, to.gid);
-            return Err(unreachable(cause).with_cure("choose matching GIDs with Context::port_with_gid"));
+            return Err(
+                unreachable(cause).with_cure("choose matching GIDs with Context::port_with_gid")
+            );
         }
         Ok(sys::ibv_ah_attr {
             grh: sys::ibv_global_route {

@@ -1,9 +1,7 @@
 //! Choosing the local end of a path.
 
 use crate::call::{status, within};
-use crate::{
-    Address, Context, Error, ErrorKind, GidEntry, PortAttributes, PortState, Result, sys,
-};
+use crate::{Address, Context, Error, ErrorKind, GidEntry, PortAttributes, PortState, Result, sys};
 
 /// A port and one of its GIDs, as they were when it was looked up: where a queue pair sends from.
 #[derive(Clone, Debug)]
@@ -101,8 +99,12 @@ impl Context {
                 Error::invalid("port", format!("port {number} of {name} has no GID {index}"))
                     .with_cure(format!("choose one of {}", entries.collect::<Vec<_>>().join(", ")))
             }
-            _ => Error::new(ErrorKind::NoDevice, "port", format!("port {number} of {name} has no GID"))
-                .with_cure("give its network interface an IP address in this namespace"),
+            _ => Error::new(
+                ErrorKind::NoDevice,
+                "port",
+                format!("port {number} of {name} has no GID"),
+            )
+            .with_cure("give its network interface an IP address in this namespace"),
         })?;
         Ok(Port { number, attributes, gid })
     }

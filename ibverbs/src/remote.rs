@@ -100,6 +100,10 @@ impl RemoteRegion {
         self.0.access
     }
 
+    pub(crate) const fn rkey(&self) -> u32 {
+        self.0.rkey
+    }
+
     /// A part of it, to read or write.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<RemoteSlice> {

@@ -15,6 +15,7 @@ mod ledger;
 mod memory;
 mod payload;
 mod pool;
+mod raw;
 mod util;
 mod wait;
 mod wire;
@@ -55,13 +56,14 @@ pub mod provider {
     pub use crate::ledger::{
         Anchor, AnyOrder, BATCH, Class, Completions, Discipline, Fetched, InOrder, Ledger,
         MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room, Route, SharedQueue,
-        SharedSlots, Signal, Staged, Until, WorkQueue, raw_id, slot_index,
+        SharedSlots, Signal, Staged, Until, WorkQueue, raw_id, slot_index, with_fresh_number,
     };
     pub use crate::memory::{
         DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
     };
     pub use crate::payload::AnyOperand;
-    pub use crate::util::{checked_range, leak, lock, random_u64};
+    pub use crate::raw::Raw;
+    pub use crate::util::{checked_range, leak, lock, random_u64, within};
     pub use crate::wait::{Backoff, Deadline, WaitSet, set_nonblocking, wait_readable};
     pub use crate::wire::{Fabric, Format, MAX_DESCRIPTOR_LEN, Reader, Writer};
 }

@@ -1,7 +1,7 @@
 //! Small helpers with no home of their own.
 
 use std::fmt::Display;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds, RangeInclusive};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::{Error, ErrorKind, Result};
@@ -62,4 +62,18 @@ pub fn random_u64() -> Result<u64> {
             return Err(Error::os("getrandom", errno));
         }
     }
+}
+
+/// Checks a setting against what the device or the protocol allows.
+pub fn within(
+    call: &'static str,
+    name: &str,
+    value: u32,
+    allowed: RangeInclusive<u32>,
+) -> Result<()> {
+    if allowed.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = allowed.into_inner();
+    Err(Error::invalid(call, format!("{name} is {value}, and must be from {least} to {most}")))
 }

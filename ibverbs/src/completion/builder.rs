@@ -90,7 +90,13 @@ impl CompletionQueueBuilder {
             // SAFETY: the context is open, and the channel is null or its own.
             return pointer("ibv_create_cq", || unsafe {
                 let (entries, vector) = (cqe as i32, comp_vector as i32);
-                context.library().ibv_create_cq(context.as_raw(), entries, null_mut(), channel, vector)
+                context.library().ibv_create_cq(
+                    context.as_raw(),
+                    entries,
+                    null_mut(),
+                    channel,
+                    vector,
+                )
             });
         } else if context.attributes().timestamp_khz.is_none() {
             return Err(lacks("ibv_create_cq_ex", "completion timestamps"));
@@ -145,6 +151,10 @@ impl CompletionQueueHandle {
         self.0.raw.get()
     }
 
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn ledger(&self) -> &Ledger<InOrder> {
         &self.0.ledger
     }
@@ -165,8 +175,9 @@ impl fmt::Debug for CompletionQueueHandle {
 impl Drop for Shared {
     fn drop(&mut self) {
         // SAFETY: the poller and every queue pair held it, and all events have been acknowledged.
-        let destroyed =
-            status("ibv_destroy_cq", || unsafe { self.context.library().ibv_destroy_cq(self.raw.get()) });
+        let destroyed = status("ibv_destroy_cq", || unsafe {
+            self.context.library().ibv_destroy_cq(self.raw.get())
+        });
         if let Err(error) = destroyed {
             leak((self.channel.take(), self.context.clone()), "a completion queue", &error);
         }

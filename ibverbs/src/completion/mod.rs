@@ -9,7 +9,9 @@ use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use verbs_core::provider::{self, Backoff, Deadline, Poller, WaitSet, wait_readable};
+use verbs_core::provider::{
+    self, Backoff, Deadline, Fetched, InOrder, Poller, WaitSet, WorkQueue, wait_readable,
+};
 
 pub use builder::{CompletionQueueBuilder, CompletionQueueHandle};
 use reader::Reader;
@@ -63,7 +65,7 @@ impl CompletionQueue {
         let deadline = Deadline::after(timeout);
         let (mut backoff, mut is_armed) = (Backoff::default(), false);
         while !self.poller.has_backlog() {
-            self.pump()?;
+            while !self.pump()?.drained && !self.poller.has_backlog() {}
             if self.poller.has_backlog() || deadline.has_passed() {
                 break;
             }
@@ -131,10 +133,10 @@ impl CompletionQueue {
     }
 
     /// Reads the queue once, and keeps the completions for later.
-    pub(crate) fn pump(&mut self) -> Result<()> {
+    pub(crate) fn pump(&mut self) -> Result<Fetched> {
         let reader = self.reader;
         // SAFETY: as in `poll`.
-        unsafe { self.poller.pump(&mut |records| reader.fetch(records)) }.map(drop)
+        unsafe { self.poller.pump(&mut |records| reader.fetch(records)) }
     }
 
     /// Reads all that is in the queue now, and finishes the teardown that waited for that.
@@ -142,6 +144,14 @@ impl CompletionQueue {
         let reader = self.reader;
         // SAFETY: as in `poll`.
         unsafe { self.poller.catch_up(&mut |records| reader.fetch(records)) }
+    }
+
+    /// # Safety
+    ///
+    /// The device must be done with the queue's requests, and their records must have been read.
+    pub(crate) unsafe fn cancel(&mut self, queue: &mut WorkQueue<InOrder>) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.poller.cancel(queue) }
     }
 
     pub(crate) fn take_completions(&mut self, connection: ConnectionId) -> Vec<Completion> {

@@ -36,7 +36,8 @@ impl Reader {
     #[inline(always)]
     pub unsafe fn fetch(self, records: &mut [Record; BATCH]) -> Result<Fetched> {
         // SAFETY: passed on from the caller. A record is an `ibv_wc`, and there is room for `BATCH`.
-        let count = unsafe { (self.poll)(self.raw.get(), BATCH as c_int, records.as_mut_ptr().cast()) };
+        let count =
+            unsafe { (self.poll)(self.raw.get(), BATCH as c_int, records.as_mut_ptr().cast()) };
         match usize::try_from(count) {
             Ok(count) => Ok(Fetched { count, drained: count < BATCH }),
             Err(_) => Err(failure(count)),
@@ -90,7 +91,8 @@ pub(super) unsafe extern "C" fn poll_extended(
 unsafe fn current(queue: *mut sys::ibv_cq_ex) -> Record {
     // SAFETY: passed on from the caller.
     unsafe {
-        let (wr_id, status, qp_num) = ((*queue).wr_id, (*queue).status, sys::ibv_wc_read_qp_num(queue));
+        let (wr_id, status, qp_num) =
+            ((*queue).wr_id, (*queue).status, sys::ibv_wc_read_qp_num(queue));
         let mut record = Record(sys::ibv_wc { wr_id, status, qp_num, ..Default::default() });
         let fields = &mut record.0;
         if status != sys::ibv_wc_status::IBV_WC_SUCCESS {

@@ -168,7 +168,9 @@ impl provider::Details for Details {
             Status::IBV_WC_WR_FLUSH_ERR => (Cancelled, "its queue pair had failed", None),
             Status::IBV_WC_LOC_LEN_ERR => (TooLong, "the message is too long for it", None),
             Status::IBV_WC_LOC_PROT_ERR => (LocalAccess, "the device may not use its memory", None),
-            Status::IBV_WC_LOC_ACCESS_ERR => (LocalAccess, "the peer's write was not allowed", None),
+            Status::IBV_WC_LOC_ACCESS_ERR => {
+                (LocalAccess, "the peer's write was not allowed", None)
+            }
             Status::IBV_WC_MW_BIND_ERR => (LocalAccess, "the window's state forbids it", None),
             Status::IBV_WC_REM_ACCESS_ERR => (
                 RemoteAccess,

@@ -133,8 +133,8 @@ impl Ring {
     ///
     /// # Safety
     ///
-    /// The queue must have been destroyed, and no other thread may be settling its records.
-    pub unsafe fn sweep(self) -> Vec<(u64, Contents)> {
+    /// The queue must have been destroyed or reset, and no other thread may be settling its records.
+    pub unsafe fn sweep(&self) -> Vec<(u64, Contents)> {
         let busy = self.slots().filter(|&(_, state)| is_busy(state));
         // SAFETY: a busy slot's state is its id, and the caller vouches for the rest.
         busy.map(|(slot, id)| unsafe {

@@ -43,7 +43,7 @@ pub use poller::{BATCH, Completions, Poller};
 pub use queue::{QueueConfig, WorkQueue};
 pub use record::{AnyOrder, Class, Discipline, Fetched, InOrder, Record};
 pub use request::{Anchor, Request, Staged};
-pub use routes::Route;
+pub use routes::{Route, with_fresh_number};
 pub use shared::{SharedQueue, SharedSlots};
 use slot::Table;
 pub use slot::{NO_ID, raw_id, slot_index};

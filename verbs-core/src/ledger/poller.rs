@@ -12,7 +12,7 @@ use super::chores::{Agenda, Task};
 use super::routes::Routes;
 use super::settle::Clerk;
 use super::slot::Finder;
-use super::{Book, Fetched, Ledger, Record, Signal, Until};
+use super::{Book, Fetched, InOrder, Ledger, Record, Signal, Until, WorkQueue};
 use crate::util::lock;
 use crate::wait::{Backoff, Deadline};
 use crate::{Completion, ConnectionId, Result};
@@ -198,6 +198,20 @@ impl<R: Record> Poller<R> {
         }
     }
 
+    /// Completes, as cancelled, all that `queue` has in flight, and leaves it as new. It does nothing
+    /// to a queue of another ledger.
+    ///
+    /// # Safety
+    ///
+    /// The device must be done with every request, and their records must have been read.
+    pub unsafe fn cancel(&mut self, queue: &mut WorkQueue<InOrder>) {
+        if let Some(ring) = queue.restart(&self.clerk.book) {
+            self.is_busy = true;
+            // SAFETY: passed on from the caller, and the ring is of this ledger.
+            unsafe { self.clerk.sweep(ring) };
+        }
+    }
+
     /// Takes the completions that were posted on, or routed to, `connection` out of the backlog.
     pub fn take_completions(&mut self, connection: ConnectionId) -> Vec<Completion<R::Details>> {
         let backlog = &mut self.clerk.backlog;
@@ -229,7 +243,7 @@ impl<R: Record> Poller<R> {
         match task {
             Task::Run(chore) => chore(),
             // SAFETY: only `retire` sends a ring, on its caller's word that the queue is destroyed.
-            Task::Sweep(ring) => unsafe { self.clerk.sweep(ring) },
+            Task::Sweep(ring) => unsafe { self.clerk.sweep(&ring) },
             Task::CloseRoute(number) => self.clerk.routes.close(&self.clerk.book, number),
         }
     }

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::chores::Task;
 use super::lane::Ring;
 use super::request::Pieces;
 use super::slot::{GENERATION, NO_ID, PLAIN, Slot, is_busy, operation_bits};
-use super::{Discipline, Request, Room, Staged, Until};
+use super::{Book, Discipline, Request, Room, Staged, Until};
 use crate::memory::DomainId;
 use crate::payload::Operand;
 use crate::util::leak;
@@ -338,6 +339,14 @@ impl<D: Discipline> WorkQueue<D> {
         }
         self.hold();
         Refused::new(error, None)
+    }
+
+    /// If the queue is of `book`, forgets its history and gives its ring, oldest request first.
+    pub(super) fn restart(&mut self, book: &Arc<Book>) -> Option<&Ring> {
+        self.ring.as_mut().filter(|ring| Arc::ptr_eq(&ring.room.book, book))?.first = self.cursor;
+        self.stuck = false;
+        self.link(NO_ID, 0);
+        self.ring.as_ref().inspect(|ring| ring.lane.failed.store(false, Ordering::Relaxed))
     }
 
     /// Gives the ring up. The poller yields what is in flight, with its record if one is still in the

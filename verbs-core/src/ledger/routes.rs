@@ -7,7 +7,7 @@ use super::chores::Task;
 use super::shared::{Attachment, SharedQueue};
 use super::{Book, Discipline, Ledger, Signal, Until, no_poller};
 use crate::util::lock;
-use crate::{ConnectionId, Result};
+use crate::{ConnectionId, Error, ErrorKind, Result};
 
 pub(super) struct Entry {
     pub connection: ConnectionId,
@@ -48,6 +48,24 @@ impl<D: Discipline> Ledger<D> {
         desk.new_routes.push((number, Entry { connection, marker: marker.clone(), shared }));
         Ok(Some(Route { book: self.book.clone(), number, marker }))
     }
+}
+
+/// Creates queues until one gets a number that can be routed. `create` gives any other as `Err`.
+///
+/// A device reuses a number at once, while the poller may still hold records of its last owner. Each
+/// such queue is kept meanwhile, so that the next one gets another number.
+pub fn with_fresh_number<T, S>(mut create: impl FnMut() -> Result<Result<T, S>>) -> Result<T> {
+    const ATTEMPTS: usize = 1024;
+    let mut spares = Vec::new();
+    while spares.len() < ATTEMPTS {
+        match create()? {
+            Ok(queue) => return Ok(queue),
+            Err(spare) => spares.push(spare),
+        }
+    }
+    let cause = "the device gives only numbers that were just in use";
+    Err(Error::new(ErrorKind::Busy, "create", cause)
+        .with_cure("poll the completion queue, then try again"))
 }
 
 impl Route {

@@ -184,8 +184,8 @@ impl<R: Record> Clerk<R> {
     ///
     /// # Safety
     ///
-    /// The queue must have been destroyed.
-    pub unsafe fn sweep(&mut self, ring: Ring) {
+    /// The queue must be of this ledger, and have been destroyed or reset.
+    pub unsafe fn sweep(&mut self, ring: &Ring) {
         let lane = ring.lane.clone();
         let number = lane.number.load(Ordering::Relaxed);
         // SAFETY: the caller vouches for the device, and only this poller settles the ring.

@@ -1,0 +1,168 @@
+//! Handing staged requests to the driver.
+
+mod batch;
+mod chain;
+mod methods;
+mod options;
+mod receive;
+mod send;
+mod work;
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use verbs_core::provider::{AnyOperand, Discipline, Span, Staged, WorkQueue};
+
+pub use batch::Batch;
+use chain::Chain;
+pub(crate) use chain::Pending;
+pub use options::SendOptions;
+pub(crate) use receive::Receiver;
+pub(crate) use send::{Limits, Sender};
+pub(crate) use work::Work;
+
+use crate::call::Raw;
+use crate::{Error, Refused, Result, sys};
+
+/// The fields that `ibv_send_wr` and `ibv_recv_wr` both start with.
+#[repr(C)]
+pub(crate) struct Head {
+    id: u64,
+    next: *mut Head,
+    spans: *const Span,
+    count: c_int,
+}
+
+/// A C work request.
+///
+/// # Safety
+///
+/// It must start with the fields of [`Head`].
+pub(crate) unsafe trait WorkRequest: Copy + Default {}
+
+macro_rules! work_requests {
+    ($($type:ty),*) => {$(
+        const _: () = {
+            use std::mem::offset_of;
+            assert!(offset_of!($type, wr_id) == offset_of!(Head, id));
+            assert!(offset_of!($type, next) == offset_of!(Head, next));
+            assert!(offset_of!($type, sg_list) == offset_of!(Head, spans));
+            assert!(offset_of!($type, num_sge) == offset_of!(Head, count));
+        };
+
+        // SAFETY: asserted above.
+        unsafe impl WorkRequest for $type {}
+    )*};
+}
+
+work_requests!(sys::ibv_send_wr, sys::ibv_recv_wr);
+
+/// Points a request at what was staged.
+///
+/// # Safety
+///
+/// `request` must be valid for writes.
+#[inline(always)]
+unsafe fn point<W: WorkRequest>(request: *mut W, staged: &Staged) {
+    let head = request.cast::<Head>();
+    // SAFETY: passed on from the caller.
+    unsafe {
+        ((*head).id, (*head).spans, (*head).count) =
+            (staged.id, staged.spans, staged.count as c_int)
+    };
+}
+
+pub(crate) type PostFn<Q, W> = unsafe extern "C" fn(*mut Q, *mut W, *mut *mut W) -> c_int;
+
+/// One C queue `Q` that takes requests `W`, and its part of the ledger. The queue must outlive it,
+/// unless it is only retired.
+pub(crate) struct Poster<Q, W, D> {
+    pub requests: WorkQueue<D>,
+    /// For one plain buffer: only the id and the piece's address ever change.
+    plain: W,
+    raw: Raw<Q>,
+    post: PostFn<Q, W>,
+    call: &'static str,
+    chain: Chain<W>,
+}
+
+// SAFETY: a request's pointers are read only during a post, which has just written them.
+unsafe impl<Q, W, D: Discipline> Send for Poster<Q, W, D> {}
+// SAFETY: a shared reference reaches only `requests`, which is `Sync`.
+unsafe impl<Q, W, D: Discipline> Sync for Poster<Q, W, D> {}
+
+impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
+    fn new(
+        requests: WorkQueue<D>,
+        raw: Raw<Q>,
+        post: PostFn<Q, W>,
+        call: &'static str,
+        plain: W,
+    ) -> Self {
+        Self { requests, plain, raw, post, call, chain: Chain::default() }
+    }
+
+    /// # Safety
+    ///
+    /// `staged` must be the last request staged, by `stage_plain`, for the operation of `self.plain`.
+    #[inline(always)]
+    unsafe fn ring_plain<P: AnyOperand>(&mut self, staged: &Staged) -> Result<(), Refused<P>> {
+        let request = &raw mut self.plain;
+        // SAFETY: the request is complete once these two fields are, and the caller vouches for the rest.
+        unsafe {
+            let head = request.cast::<Head>();
+            ((*head).id, (*head).spans) = (staged.id, staged.spans);
+            let mut bad = null_mut();
+            match (self.post)(self.raw.get(), request, &mut bad) {
+                0 => Ok(()),
+                code => Err(self.plain_refusal(code, bad)),
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe fn plain_refusal<P: AnyOperand>(&mut self, code: c_int, bad: *mut W) -> Refused<P> {
+        let request = &raw mut self.plain;
+        // SAFETY: only `ring_plain` calls this, after posting `request`.
+        unsafe { self.refusal((*request.cast::<Head>()).id, code, bad == request) }
+    }
+
+    /// # Safety
+    ///
+    /// `request` must describe the last request staged, and be alone in its list.
+    #[inline(always)]
+    unsafe fn ring<P: AnyOperand>(&mut self, request: *mut W) -> Result<(), Refused<P>> {
+        let mut bad = null_mut();
+        // SAFETY: passed on from the caller. The ledger keeps what the request names.
+        unsafe {
+            match (self.post)(self.raw.get(), request, &mut bad) {
+                0 => Ok(()),
+                code => Err(self.refusal((*request.cast::<Head>()).id, code, bad == request)),
+            }
+        }
+    }
+
+    /// Only a driver that names the request has provably not queued it: Soft-RoCE can fail, name
+    /// none, and still run it.
+    ///
+    /// # Safety
+    ///
+    /// `id` must be the last request staged.
+    #[cold]
+    #[inline(never)]
+    unsafe fn refusal<P: AnyOperand>(
+        &mut self,
+        id: u64,
+        code: c_int,
+        is_named: bool,
+    ) -> Refused<P> {
+        let error = self.error(code);
+        // SAFETY: passed on from the caller.
+        unsafe { self.requests.refused(id, error, is_named) }
+    }
+
+    fn error(&self, code: c_int) -> Error {
+        Error::os(self.call, if code == -1 { 0 } else { code.saturating_abs() })
+    }
+}

@@ -1,0 +1,89 @@
+//! Posting receives, to a queue pair or to a shared receive queue.
+
+use std::mem::ManuallyDrop;
+
+use verbs_core::provider::{AnyOperand, Discipline, Request, Staged, WorkQueue};
+
+use super::{Pending, PostFn, Poster, point};
+use crate::call::Raw;
+use crate::sys::ibv_recv_wr;
+use crate::{Operation, Refused, Result};
+
+pub(crate) type Receiver<Q, D> = Poster<Q, ibv_recv_wr, D>;
+
+impl<Q, D: Discipline> Receiver<Q, D> {
+    /// # Safety
+    ///
+    /// `post` must be the driver's entry for `raw`, which must be alive whenever something is posted.
+    pub unsafe fn for_receives(
+        requests: WorkQueue<D>,
+        raw: Raw<Q>,
+        post: PostFn<Q, ibv_recv_wr>,
+        call: &'static str,
+    ) -> Self {
+        Self::new(requests, raw, post, call, ibv_recv_wr { num_sge: 1, ..Default::default() })
+    }
+
+    #[inline(always)]
+    fn stage_plain<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<Staged, P> {
+        // It holds no anchor, and drop glue would keep it out of registers.
+        let mut request = ManuallyDrop::new(Request::new(Operation::Receive, tag));
+        self.requests.stage_plain(sink, &mut request)
+    }
+
+    #[inline(always)]
+    pub fn receive<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+        match self.stage_plain(sink, tag) {
+            // SAFETY: it was just staged, as a plain receive.
+            Ok(staged) => unsafe { self.ring_plain(&staged) },
+            Err(sink) => {
+                self.receive_slowly(sink, tag)?;
+                Ok(())
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn receive_slowly<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+        let staged = self.requests.stage(sink, Request::new(Operation::Receive, tag))?;
+        let mut request = ibv_recv_wr::default();
+        // SAFETY: the request is a local, and describes what was just staged.
+        unsafe {
+            point(&mut request, &staged);
+            self.ring(&mut request)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `entry` must be the end of a pending list.
+    #[cold]
+    #[inline(never)]
+    unsafe fn enlist_slowly<P: AnyOperand>(
+        &mut self,
+        entry: *mut ibv_recv_wr,
+        sink: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        let staged = self.requests.stage(sink, Request::new(Operation::Receive, tag))?;
+        // SAFETY: the ledger had room, so the entry is in the chain.
+        unsafe { self.keep_pieces(entry, staged) };
+        Ok(())
+    }
+}
+
+impl<Q, D: Discipline> Pending<'_, Q, ibv_recv_wr, D> {
+    #[inline(always)]
+    pub fn receive<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+        // SAFETY: if the ledger has room, `end` is in the chain.
+        unsafe {
+            match self.poster.stage_plain(sink, tag) {
+                Ok(staged) => point(self.end, &staged),
+                Err(sink) => self.poster.enlist_slowly(self.end, sink, tag)?,
+            }
+            self.end = self.end.add(1);
+        }
+        Ok(())
+    }
+}

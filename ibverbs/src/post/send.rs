@@ -1,0 +1,238 @@
+//! Posting to a send queue.
+
+use std::mem::ManuallyDrop;
+
+use verbs_core::provider::{AnyOperand, DomainId, InOrder, Span, Staged, WorkQueue};
+
+use super::{Pending, PostFn, Poster, SendOptions, Work, point};
+use crate::call::Raw;
+use crate::sys::{self, ibv_send_flags as Flags, ibv_send_wr};
+use crate::{Error, ErrorKind, Refused, Result};
+
+/// What a send queue allows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub message: u32,
+    pub inline: u32,
+    pub read_pieces: usize,
+    /// How many reads and atomics may be under way, once it is connected.
+    pub read_depth: u8,
+    pub has_atomics: bool,
+    pub is_reliable: bool,
+    pub domain: DomainId,
+}
+
+impl Limits {
+    /// With a depth of zero, a device accepts a read and never runs it.
+    pub(super) fn check_read_depth(&self) -> Result<()> {
+        match self.read_depth {
+            0 => Err(Error::invalid("post", "the connection allows no reads or atomics")
+                .with_cure("give both queue pairs a read depth above zero")),
+            _ => Ok(()),
+        }
+    }
+}
+
+type SendPoster = Poster<sys::ibv_qp, ibv_send_wr, InOrder>;
+pub(super) type PendingSends<'a> = Pending<'a, sys::ibv_qp, ibv_send_wr, InOrder>;
+
+pub(crate) struct Sender {
+    pub poster: SendPoster,
+    pub limits: Limits,
+    /// For anything but a plain send. Its `next` stays null.
+    request: ibv_send_wr,
+}
+
+// SAFETY: the request's pointers are read only during a post, which has just written them.
+unsafe impl Send for Sender {}
+// SAFETY: a shared reference never reaches the request.
+unsafe impl Sync for Sender {}
+
+impl SendPoster {
+    #[inline(always)]
+    fn stage_plain<P: AnyOperand>(
+        &mut self,
+        operand: P,
+        work: &Work,
+        tag: u64,
+        options: &SendOptions,
+        limits: &Limits,
+    ) -> Result<Staged, P> {
+        match work.as_plain(tag, options, limits) {
+            // It holds no anchor, and drop glue would keep it out of registers.
+            Some(request) => self.requests.stage_plain(operand, &mut ManuallyDrop::new(request)),
+            None => Err(operand),
+        }
+    }
+
+    fn stage<P: AnyOperand>(
+        &mut self,
+        operand: P,
+        work: &Work,
+        tag: u64,
+        options: &SendOptions,
+        limits: &Limits,
+    ) -> Result<Staged, Refused<P>> {
+        match work.check(tag, options, limits) {
+            Ok(request) => self.requests.stage(operand, request),
+            Err(error) => Err(Refused::new(error, Some(operand))),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `entry` must be the end of a pending list.
+    #[cold]
+    #[inline(never)]
+    unsafe fn enlist_slowly<P: AnyOperand>(
+        &mut self,
+        entry: *mut ibv_send_wr,
+        operand: P,
+        (work, options): (Work, SendOptions),
+        tag: u64,
+        limits: &Limits,
+    ) -> Result<(), Refused<P>> {
+        let staged = self.stage(operand, &work, tag, &options, limits)?;
+        // SAFETY: the ledger had room, so the entry is in the chain.
+        unsafe {
+            work.describe(&mut *entry, &staged, &options);
+            self.keep_pieces(entry, staged);
+        }
+        Ok(())
+    }
+}
+
+impl Sender {
+    /// # Safety
+    ///
+    /// `post` must be the driver's entry for `raw`, which must be alive whenever something is posted.
+    pub unsafe fn new(
+        requests: WorkQueue<InOrder>,
+        raw: Raw<sys::ibv_qp>,
+        post: PostFn<sys::ibv_qp, ibv_send_wr>,
+        limits: Limits,
+    ) -> Self {
+        let (opcode, send_flags) = (sys::ibv_wr_opcode::IBV_WR_SEND, Flags::IBV_SEND_SIGNALED.0);
+        let plain = ibv_send_wr { num_sge: 1, opcode, send_flags, ..Default::default() };
+        let poster = Poster::new(requests, raw, post, "ibv_post_send", plain);
+        Self { poster, limits, request: ibv_send_wr::default() }
+    }
+
+    /// A send with the default options, on a connected queue pair.
+    #[inline(always)]
+    pub fn send<P: AnyOperand>(&mut self, source: P, tag: u64) -> Result<(), Refused<P>> {
+        match self.poster.stage_plain(source, &Work::Send, tag, &SendOptions::new(), &self.limits) {
+            // SAFETY: it was just staged, as a plain send.
+            Ok(staged) => unsafe { self.poster.ring_plain(&staged) },
+            Err(source) => {
+                self.post_slowly(source, (Work::Send, SendOptions::new()), tag)?;
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn post<P: AnyOperand>(
+        &mut self,
+        operand: P,
+        work: Work,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<(), Refused<P>> {
+        match self.poster.stage_plain(operand, &work, tag, options, &self.limits) {
+            // SAFETY: it was just staged.
+            Ok(staged) => unsafe { self.ring(&staged, &work, options) },
+            Err(operand) => {
+                self.post_slowly(operand, (work, *options), tag)?;
+                Ok(())
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_slowly<P: AnyOperand>(
+        &mut self,
+        operand: P,
+        (work, options): (Work, SendOptions),
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        let staged = self.poster.stage(operand, &work, tag, &options, &self.limits)?;
+        // SAFETY: it was just staged.
+        unsafe { self.ring(&staged, &work, &options) }
+    }
+
+    /// Sends or writes bytes that the driver copies during the call.
+    pub fn post_inline(
+        &mut self,
+        bytes: &[u8],
+        work: Work,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<()> {
+        let request = work.check(tag, options, &self.limits)?;
+        let (len, limit) = (bytes.len(), self.limits.inline.min(request.max_len));
+        if len > limit as usize {
+            let cause = format!("{len} bytes exceed the queue pair's inline limit of {limit}");
+            return Err(Error::new(ErrorKind::TooLong, "post", cause)
+                .with_cure("create it with a larger max_inline_data, or post a buffer"));
+        } else if len > request.remote_len {
+            let cause =
+                format!("{len} bytes do not fit in a remote range of {}", request.remote_len);
+            return Err(Error::new(ErrorKind::OutOfRange, "post", cause));
+        }
+        let span =
+            Span { address: bytes.as_ptr().expose_provenance() as u64, len: len as u32, key: 0 };
+        let staged = self.poster.requests.stage((), request)?;
+        let staged = Staged { spans: &span, count: usize::from(len > 0), ..staged };
+        let inline = if len > 0 { Flags::IBV_SEND_INLINE.0 } else { 0 };
+        let options = SendOptions { flags: options.flags | inline, ..*options };
+        // SAFETY: it was just staged, and the driver is done with `bytes` when the call returns.
+        Ok(unsafe { self.ring::<()>(&staged, &work, &options) }?)
+    }
+
+    /// # Safety
+    ///
+    /// `staged` must be the last request staged, for `work`.
+    #[inline(always)]
+    unsafe fn ring<P: AnyOperand>(
+        &mut self,
+        staged: &Staged,
+        work: &Work,
+        options: &SendOptions,
+    ) -> Result<(), Refused<P>> {
+        work.describe(&mut self.request, staged, options);
+        // SAFETY: passed on from the caller, and the request now describes it.
+        unsafe {
+            point(&mut self.request, staged);
+            self.poster.ring(&mut self.request)
+        }
+    }
+}
+
+impl PendingSends<'_> {
+    #[inline(always)]
+    pub(super) fn post<P: AnyOperand>(
+        &mut self,
+        operand: P,
+        work: Work,
+        tag: u64,
+        options: &SendOptions,
+        limits: &Limits,
+    ) -> Result<(), Refused<P>> {
+        // SAFETY: if the ledger has room, `end` is in the chain.
+        unsafe {
+            match self.poster.stage_plain(operand, &work, tag, options, limits) {
+                Ok(staged) => {
+                    work.describe(&mut *self.end, &staged, options);
+                    point(self.end, &staged);
+                }
+                Err(operand) => {
+                    self.poster.enlist_slowly(self.end, operand, (work, *options), tag, limits)?;
+                }
+            }
+            self.end = self.end.add(1);
+        }
+        Ok(())
+    }
+}

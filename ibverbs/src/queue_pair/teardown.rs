@@ -1,0 +1,236 @@
+//! Failing, draining, resetting and destroying a queue pair.
+//!
+//! A successful destroy or reset proves that the device is done with the queue pair's own requests.
+//! Some drivers then purge its unread completions, and with them the only word of which shared
+//! receives it took. So one with a shared receive queue is first failed, and its completion queue read,
+//! once the device says that it will take no more.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use verbs_core::provider::{Backoff, Deadline, Until, leak};
+
+use super::builder::random_psn;
+use super::{Core, Endpoint, Init};
+use crate::sys::ibv_qp_state as RawState;
+use crate::{Completion, CompletionQueue, Error, QueuePair, Result, State, Transport};
+
+/// How long to wait for the last-receive event, which Soft-RoCE on Linux 6.1 never raises.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Tears its core down when it is dropped.
+pub(crate) struct Owner(ManuallyDrop<Box<Core>>);
+
+impl Owner {
+    pub(super) fn new(core: Core) -> Self {
+        Self(ManuallyDrop::new(Box::new(core)))
+    }
+
+    fn into_core(self) -> Box<Core> {
+        // SAFETY: the owner is never dropped, so the core is taken once.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }
+    }
+}
+
+impl Deref for Owner {
+    type Target = Box<Core>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Box<Core> {
+        &self.0
+    }
+}
+
+impl DerefMut for Owner {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Box<Core> {
+        &mut self.0
+    }
+}
+
+impl Drop for Owner {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this is the last use of the core. A failure is logged with its leak.
+        unsafe { ManuallyDrop::take(&mut self.0) }.tear_down(drop);
+    }
+}
+
+impl Endpoint {
+    /// Fails a queue pair that may hold shared receives, and says when they will all have completed.
+    fn stop_taking_shared(&self) -> Option<Until> {
+        self.route.as_ref().filter(|_| self.has_received)?;
+        Some(match self.enter(RawState::IBV_QPS_ERR) {
+            Ok(()) => {
+                Until::Signalled(self.watch.last_receive.clone(), Deadline::after(Some(PATIENCE)))
+            }
+            Err(_) => Until::Drained,
+        })
+    }
+}
+
+impl Core {
+    /// Destroys it now, or has the poller of its receives do so. `report` gets the outcome.
+    fn tear_down(self: Box<Self>, report: impl FnOnce(Result<()>) + Send + 'static) {
+        match self.endpoint.stop_taking_shared() {
+            Some(until) => {
+                let ledger = self.endpoint.handle.queues[1].ledger().clone();
+                ledger.defer(until, move || report(self.destroy()));
+            }
+            None => report(self.destroy()),
+        }
+    }
+
+    fn destroy(self) -> Result<()> {
+        let Self { sender, receiver, mut endpoint } = self;
+        // An attached group, or on some devices a bound window, makes the destroy fail, which says so.
+        endpoint.groups.iter().for_each(|group| drop(endpoint.detach(*group)));
+        if !endpoint.loans.is_empty() && endpoint.enter(RawState::IBV_QPS_RESET).is_ok() {
+            // SAFETY: it was just reset.
+            unsafe { endpoint.loans.end_all(endpoint.connection.id()) };
+        }
+        let Endpoint { handle, route, connection, .. } = endpoint;
+        let requests = ManuallyDrop::new([sender.poster.requests, receiver.requests]);
+        if let Err(error) = handle.destroy() {
+            leak((route, connection), "a queue pair and its buffers", &error);
+            return Err(error);
+        }
+        // SAFETY: the queue pair is destroyed.
+        drop(ManuallyDrop::into_inner(requests).map(|requests| unsafe { requests.retire() }));
+        Ok(())
+    }
+
+    /// Those of `queues` that are its own.
+    fn own<'a>(&self, queues: impl IntoIterator<Item = &'a mut CompletionQueue>) -> Queues<'a> {
+        let own = &self.endpoint.handle.queues;
+        let is_own =
+            |queue: &&mut CompletionQueue| own.iter().any(|own| own.is_same(queue.as_ref()));
+        let given: Vec<_> = queues.into_iter().filter(is_own).collect();
+        let is_given =
+            own.each_ref().map(|own| given.iter().any(|queue| own.is_same(queue.as_ref())));
+        Queues { given, has_sends: is_given[0], has_receives: is_given[1] }
+    }
+
+    /// Ends every request and leaves the queue pair in RESET.
+    fn reset(&mut self, call: &'static str, mut queues: Queues<'_>) -> Result<Vec<Completion>> {
+        if !(queues.has_sends && queues.has_receives) {
+            return Err(Error::invalid(call, "it needs each completion queue of the queue pair"));
+        }
+        let (endpoint, id) = (&mut self.endpoint, self.endpoint.connection.id());
+        match endpoint.stop_taking_shared() {
+            Some(until) => {
+                let drained = Arc::new(OnceLock::new());
+                let chore = drained.clone();
+                endpoint.handle.queues[1].ledger().defer(until, move || _ = chore.set(()));
+                queues.pump_until(|| drained.get().is_some())?;
+            }
+            None => endpoint.enter(RawState::IBV_QPS_ERR)?,
+        }
+        queues.catch_up()?;
+        endpoint.enter(RawState::IBV_QPS_RESET)?;
+        endpoint.has_received = false;
+        // SAFETY: it was just reset.
+        unsafe { endpoint.loans.end_all(id) };
+        queues.catch_up()?;
+        for queue in &mut queues.given {
+            // SAFETY: the reset ended every request, and their records have been read.
+            unsafe {
+                queue.cancel(&mut self.sender.poster.requests);
+                queue.cancel(&mut self.receiver.requests);
+            }
+        }
+        Ok(queues.take_completions(id))
+    }
+}
+
+/// The completion queues of a queue pair that its owner polls.
+struct Queues<'a> {
+    given: Vec<&'a mut CompletionQueue>,
+    has_sends: bool,
+    has_receives: bool,
+}
+
+impl Queues<'_> {
+    fn catch_up(&mut self) -> Result<()> {
+        self.given.iter_mut().try_for_each(|queue| queue.catch_up())
+    }
+
+    fn pump_until(&mut self, is_done: impl Fn() -> bool) -> Result<()> {
+        let mut backoff = Backoff::default();
+        while !is_done() {
+            self.catch_up()?;
+            backoff.pause(Deadline::after(None));
+        }
+        Ok(())
+    }
+
+    fn take_completions(self, id: crate::ConnectionId) -> Vec<Completion> {
+        self.given.into_iter().flat_map(|queue| queue.take_completions(id)).collect()
+    }
+}
+
+impl<T: Transport, S: State> QueuePair<T, S> {
+    /// Fails it, without waiting. The peer loses its access, and requests complete as cancelled.
+    #[doc(alias = "IBV_QPS_ERR")]
+    pub fn set_error(&mut self) -> Result<()> {
+        self.core.endpoint.enter(RawState::IBV_QPS_ERR)
+    }
+
+    /// Fails it, ends every request, and gives its completions that `queues` had not yet given out.
+    ///
+    /// `queues` must include both of its completion queues. Other connections' completions stay there.
+    pub fn drain<'a>(
+        &mut self,
+        queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
+    ) -> Result<Vec<Completion>> {
+        let queues = self.core.own(queues);
+        let completions = self.core.reset("drain", queues)?;
+        // In RESET it would refuse requests instead of cancelling them, which is as safe.
+        drop(self.core.endpoint.initialise().and_then(|()| self.set_error()));
+        Ok(completions)
+    }
+
+    /// Like [`drain`](Self::drain), but leaves it as new, with the same number and [`id`](Self::id)
+    /// and a new [`descriptor`](Self::descriptor). On failure the queue pair is dropped.
+    #[doc(alias = "IBV_QPS_RESET")]
+    pub fn reset<'a>(
+        mut self,
+        queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
+    ) -> Result<(QueuePair<T, Init>, Vec<Completion>)> {
+        let queues = self.core.own(queues);
+        let completions = self.core.reset("reset", queues)?;
+        // The last-receive event of this failure must not be taken for the next one's.
+        drop(self.context().read_events());
+        self.core.endpoint.watch.last_receive.lower();
+        self.core.endpoint.local.psn = random_psn()?;
+        self.core.endpoint.initialise()?;
+        Ok((self.into_state(), completions))
+    }
+
+    /// Destroys it, and gives its completions that `queues` had not yet given out. What never ran comes
+    /// as [`Cancelled`](crate::ErrorKind::Cancelled), with its buffer.
+    ///
+    /// A completion queue of its that is not among `queues` gives its share to its own poller, who may
+    /// also be left to finish the job. On an error the completions stay in their queues; if the destroy
+    /// failed, what the device may still use is leaked.
+    #[doc(alias = "ibv_destroy_qp")]
+    pub fn close<'a>(
+        self,
+        queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
+    ) -> Result<Vec<Completion>> {
+        let (id, mut queues) = (self.id(), self.core.own(queues));
+        // The destroy may purge the messages that have come.
+        queues.catch_up()?;
+        let outcome = Arc::new(OnceLock::new());
+        let report = outcome.clone();
+        self.core.into_core().tear_down(move |result| drop(report.set(result)));
+        if queues.has_receives {
+            queues.pump_until(|| outcome.get().is_some())?;
+        }
+        outcome.get().cloned().transpose()?;
+        queues.catch_up()?;
+        Ok(queues.take_completions(id))
+    }
+}
