@@ -7,7 +7,7 @@ use verbs_core::provider::{AnyOperand, Discipline, Request, Staged, WorkQueue};
 use super::{Pending, PostFn, Poster, point};
 use crate::call::Raw;
 use crate::sys::ibv_recv_wr;
-use crate::{Operation, Refused, Result};
+use crate::{Error, Operation, Refused, Result};
 
 pub(crate) type Receiver<Q, D> = Poster<Q, ibv_recv_wr, D>;
 
@@ -31,6 +31,15 @@ impl<Q, D: Discipline> Receiver<Q, D> {
         self.requests.stage_plain(sink, &mut request)
     }
 
+    fn stage<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<Staged, Refused<P>> {
+        if self.requests.config().depth == 0 {
+            let error = Error::invalid("post", "the queue pair has no receive queue of its own")
+                .with_cure("post to its shared receive queue, or give it a recv_depth");
+            return Err(Refused::new(error, Some(sink)));
+        }
+        self.requests.stage(sink, Request::new(Operation::Receive, tag))
+    }
+
     #[inline(always)]
     pub fn receive<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
         match self.stage_plain(sink, tag) {
@@ -46,7 +55,7 @@ impl<Q, D: Discipline> Receiver<Q, D> {
     #[cold]
     #[inline(never)]
     fn receive_slowly<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
-        let staged = self.requests.stage(sink, Request::new(Operation::Receive, tag))?;
+        let staged = self.stage(sink, tag)?;
         let mut request = ibv_recv_wr::default();
         // SAFETY: the request is a local, and describes what was just staged.
         unsafe {
@@ -66,7 +75,7 @@ impl<Q, D: Discipline> Receiver<Q, D> {
         sink: P,
         tag: u64,
     ) -> Result<(), Refused<P>> {
-        let staged = self.requests.stage(sink, Request::new(Operation::Receive, tag))?;
+        let staged = self.stage(sink, tag)?;
         // SAFETY: the ledger had room, so the entry is in the chain.
         unsafe { self.keep_pieces(entry, staged) };
         Ok(())

@@ -118,7 +118,7 @@ impl Core {
         if !(queues.has_sends && queues.has_receives) {
             return Err(Error::invalid(call, "it needs each completion queue of the queue pair"));
         }
-        let (endpoint, id) = (&mut self.endpoint, self.endpoint.connection.id());
+        let (id, endpoint) = (self.endpoint.connection.id(), &mut self.endpoint);
         match endpoint.stop_taking_shared() {
             Some(until) => {
                 let drained = Arc::new(OnceLock::new());

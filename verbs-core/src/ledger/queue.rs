@@ -364,8 +364,8 @@ impl<D: Discipline> WorkQueue<D> {
         ring.first = self.cursor;
         let book = ring.room.book.clone();
         match book.send(Until::Drained, Task::Sweep(ring)) {
-            // SAFETY: the caller vouches for the device, and the poller is gone.
             Err(Task::Sweep(ring)) => {
+                // SAFETY: the caller vouches for the device, and the poller is gone.
                 unsafe { ring.sweep() }.into_iter().map(|(_, held)| held.payload).collect()
             }
             _ => Vec::new(),
