@@ -314,7 +314,8 @@ impl State {
     /// Ends a registration, and reports `owner` if a request still names it. It gives `EBUSY` while
     /// a window is bound to it.
     pub fn deregister(&mut self, key: u32, owner: impl Into<Option<Owner>>) -> Result<()> {
-        let Region { spec, users, windows, charge, .. } =
+        let owner = owner.into();
+        let Region { spec, users, windows, charge, host, .. } =
             *self.memory.region(key).ok_or(libc::EINVAL)?;
         if windows > 0 {
             if !self.failed_a_destruction() {
@@ -326,6 +327,9 @@ impl State {
             let detail =
                 format!("{users} buffers in it belong to requests that have not completed");
             self.violation(Rule::MemoryInUse, owner, detail);
+        }
+        if charge > 0 && !os::has_pages(host, spec.length as usize) {
+            self.violation(Rule::DestroyOrder, owner, "its memory was unmapped first");
         }
         self.land_before_deregistration(key);
         self.memory.release(key);

@@ -96,6 +96,14 @@ impl Drop for Mapping {
     }
 }
 
+/// Whether every page of a range is mapped, with any protection.
+pub(crate) fn has_pages(address: usize, length: usize) -> bool {
+    let start = address & !(page_size() - 1);
+    let Some(end) = address.checked_add(length) else { return false };
+    // SAFETY: the call changes no byte and no mapping.
+    unsafe { libc::syscall(libc::SYS_msync, start, end - start, libc::MS_ASYNC) == 0 }
+}
+
 /// Faults a range in as pinning would, and tells whether it is mapped for the access.
 pub(crate) fn is_mapped(address: usize, length: usize, write: bool) -> bool {
     static CAN_POPULATE: OnceLock<bool> = OnceLock::new();
@@ -106,7 +114,7 @@ pub(crate) fn is_mapped(address: usize, length: usize, write: bool) -> bool {
     unsafe {
         // Kernels before 5.14 refuse the advice, and can only say whether anything is mapped.
         let can_populate = *CAN_POPULATE.get_or_init(|| libc::madvise(null_mut(), 0, advice) == 0);
-        libc::syscall(libc::SYS_msync, start, end - start, libc::MS_ASYNC) == 0
+        has_pages(address, length)
             && (!can_populate || libc::madvise(start as *mut _, end - start, advice) == 0)
     }
 }

@@ -132,6 +132,10 @@ unsafe fn add(qp: *mut ibv_qp_ex, opcode: Opcode, fill: impl FnOnce(&mut ibv_sen
 }
 
 impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
     fn set_data(&mut self, flags: u32, elements: impl Iterator<Item = ibv_sge>) -> bool {
         let Some(wr) = self.requests.last_mut() else { return false };
         let first = self.elements.len();

@@ -13,8 +13,8 @@ use super::cq_ex::Cursor;
 use super::events::{Channel, destroy_and_wait};
 use super::section::Section;
 use super::{Model, argument, created, require, room_for, status};
-use crate::Status;
 use crate::engine::{Completion, CqConfig, CqId, Handle, Object, Op, Result, State, enter};
+use crate::{Rule, Status};
 
 pub(super) struct Cq {
     pub id: CqId,
@@ -119,6 +119,9 @@ pub(super) unsafe extern "C" fn request_notification(
 
 pub(super) unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, to: *mut ibv_wc) -> c_int {
     let count = enter("ibv_poll_cq", cq.cast(), |state, cq: Handle<Cq>| {
+        if cq.cursor.is_held() {
+            state.violation(Rule::Hang, cq, "this thread's extended poll was not ended");
+        }
         state.begin_poll(cq.id)?;
         let mut count = 0;
         while count < room

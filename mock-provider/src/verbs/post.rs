@@ -262,6 +262,9 @@ unsafe fn send_list(
     list: *mut ibv_send_wr,
     refused: &mut *mut ibv_send_wr,
 ) -> Result<()> {
+    if qp.batch.is_held() {
+        state.violation(Rule::Hang, qp, "this thread holds the send queue's lock for a batch");
+    }
     let early = is_early(state, qp);
     if early && qp.model != Model::Rxe {
         return Err(if qp.model == Model::Mlx5 { libc::ENOMEM } else { libc::EINVAL });

@@ -47,6 +47,9 @@ impl Child for Qp {
     fn release(state: &mut State, this: Handle<Self>) {
         let Some(queue) = state.queues.get(this.id) else { return };
         let receives = queue.config.receives;
+        if this.batch.with(|batch| !batch.is_empty()) == Some(true) {
+            state.violation(Rule::LostWork, this, "a batch was neither completed nor aborted");
+        }
         this.purge_completions(state);
         state.destroy_queue(this.id);
         if this.init.srq.is_null() {

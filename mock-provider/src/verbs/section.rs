@@ -33,11 +33,17 @@ impl<T> Section<T> {
         }
     }
 
+    /// Whether this thread is inside.
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        let holder = self.holder.load(Ordering::Relaxed);
+        holder != 0 && holder == this_thread()
+    }
+
     /// Works on the data, if this thread is inside. `body` must not come back here.
     pub fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let inside = self.holder.load(Ordering::Relaxed) == this_thread();
         // SAFETY: only the holder gets this far.
-        inside.then(|| body(unsafe { &mut *self.data.get() }))
+        self.is_held().then(|| body(unsafe { &mut *self.data.get() }))
     }
 
     /// Leaves, and tells whether this thread was inside.

@@ -39,6 +39,7 @@ mod datagrams;
 mod destruction;
 mod extended;
 mod failures;
+mod mock_only;
 mod notification;
 mod posting;
 mod registration;

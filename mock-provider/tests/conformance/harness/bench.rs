@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rdma_mock::{Fabric, Fault, Profile};
+use rdma_mock::{Builder, Fabric, Fault, Profile, Rule};
 
 use super::*;
 
@@ -25,7 +25,9 @@ pub struct Bench {
     pub a: Node,
     pub b: Node,
     /// Those that no case has destroyed or disowned.
-    pub(super) queue_pairs: RefCell<Vec<*mut ibv_qp>>,
+    pub queue_pairs: RefCell<Vec<*mut ibv_qp>>,
+    /// Whether a violation that the case did not take fails it.
+    checked: bool,
     backend: Backend,
 }
 
@@ -77,10 +79,35 @@ impl Bench {
         Self::new(fabric.cm(), Backend::Mock(fabric))
     }
 
+    /// For a case that only the mock can run.
+    pub fn on(builder: Builder) -> Self {
+        let fabric = builder.build();
+        let mut bench = Self::new(fabric.cm(), Backend::Mock(fabric));
+        bench.checked = true;
+        bench
+    }
+
+    pub fn fabric(&self) -> &Fabric {
+        match &self.backend {
+            Backend::Mock(fabric) => fabric,
+            Backend::SoftRoce(_) => panic!("this case needs the mock"),
+        }
+    }
+
+    /// Takes the one violation that there must be, and gives its text.
+    #[track_caller]
+    pub fn expect_violation(&self, rule: Rule, call: &str, kind: &str) -> String {
+        let found = self.fabric().take_violations();
+        let [violation] = &found[..] else { panic!("not one violation: {found:?}") };
+        let object = violation.object().split('#').next().unwrap();
+        assert_eq!((violation.rule(), violation.call(), object), (rule, call, kind));
+        violation.to_string()
+    }
+
     fn new(cm: CmLibrary, backend: Backend) -> Self {
         let lib = cm.verbs().unwrap().clone();
         let (a, b) = (Node::open(&lib, 0), Node::open(&lib, 1));
-        Self { lib, cm, a, b, queue_pairs: RefCell::default(), backend }
+        Self { lib, cm, a, b, queue_pairs: RefCell::default(), checked: false, backend }
     }
 
     /// Tries until there is a result.
@@ -214,6 +241,7 @@ fn pinned_bytes() -> usize {
 
 impl Drop for Bench {
     fn drop(&mut self) {
+        let untaken = if self.checked { self.fabric().take_violations() } else { Vec::new() };
         // Left alone, they would go on retrying. After a failure an event may be unacknowledged.
         for qp in self.queue_pairs.take().into_iter().filter(|_| !std::thread::panicking()) {
             unsafe { self.lib.ibv_destroy_qp(qp) };
@@ -225,7 +253,8 @@ impl Drop for Bench {
         if let Backend::Mock(fabric) = &self.backend {
             fabric.take_leaks();
             let mut crashes = fabric.take_violations();
-            crashes.retain(|violation| violation.rule() == rdma_mock::Rule::Crash);
+            crashes.retain(|violation| violation.rule() == Rule::Crash);
+            crashes.extend(untaken);
             assert!(crashes.is_empty() || std::thread::panicking(), "{crashes:?}");
         }
     }

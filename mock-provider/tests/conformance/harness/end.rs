@@ -212,6 +212,15 @@ impl<'a> End<'a> {
         request(opcode, id, &[self.memory.sge(0, length)])
     }
 
+    /// A signalled datagram for the queue pair `number` at the end of `path`.
+    pub fn datagram(&self, id: u64, mut path: ibv_ah_attr, number: u32) -> ibv_send_wr {
+        let mut wr = self.wr(SEND, id, 8);
+        wr.wr.ud.ah =
+            created(unsafe { self.bench.lib.ibv_create_ah(self.node.pd, &mut path) }.unwrap());
+        (wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) = (number, QKEY);
+        wr
+    }
+
     /// Posts a list, and gives the status and the id of `bad_wr`.
     pub fn try_post(&self, list: impl IntoIterator<Item = ibv_send_wr>) -> (i32, Option<u64>) {
         let (first, mut bad) = (chain(list.into_iter(), |wr| &mut wr.next), null_mut());

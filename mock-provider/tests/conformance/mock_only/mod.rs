@@ -1,0 +1,32 @@
+//! What Soft-RoCE cannot do: other devices, faults, the checker and the control of time.
+
+mod checker;
+mod fabrics;
+mod faults;
+mod features;
+mod profiles;
+mod timing;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rdma_mock::Fabric;
+
+use crate::harness::*;
+
+fn strict() -> Bench {
+    Bench::on(Fabric::builder())
+}
+
+fn manual() -> Bench {
+    Bench::on(Fabric::builder().manual())
+}
+
+fn datagram_pair(t: &Bench) -> (End<'_>, End<'_>) {
+    t.pair_with(Setup { kind: UD, ..Default::default() })
+}
+
+/// The message of the panic that `body` must end in.
+#[track_caller]
+fn panic_of(body: impl FnOnce()) -> String {
+    *catch_unwind(AssertUnwindSafe(body)).expect_err("it did not panic").downcast().unwrap()
+}
