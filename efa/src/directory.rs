@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ptr::null_mut;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use efa_sys::*;
 
@@ -27,7 +27,10 @@ pub(crate) struct Directory {
 
 pub(crate) struct Entry {
     pub index: fi_addr_t,
+    /// The latest peer at this address.
     pub peer: Weak<PeerCore>,
+    /// That peer and its stale predecessors, whose requests name the entry too.
+    users: usize,
 }
 
 impl Directory {
@@ -79,7 +82,9 @@ impl Directory {
     }
 
     /// Says whom an inserted address stands for from now on.
-    pub fn assign(&mut self, address: &[u8], entry: Entry, connection: ConnectionId) {
+    pub fn assign(&mut self, address: &[u8], peer: &Arc<PeerCore>, connection: ConnectionId) {
+        let users = self.find(address).map_or(0, |entry| entry.users) + 1;
+        let entry = Entry { index: peer.index, peer: Arc::downgrade(peer), users };
         let index = entry.index as usize;
         if self.connections.len() <= index {
             self.connections.resize(index + 1, ConnectionId::NONE);
@@ -87,6 +92,14 @@ impl Directory {
         self.len += usize::from(self.connections[index] == ConnectionId::NONE);
         self.connections[index] = connection;
         self.entries.insert(address.to_vec(), entry);
+    }
+
+    /// Notes that a peer at `address` has gone, and tells whether it was the last.
+    pub fn release(&mut self, address: &[u8]) -> bool {
+        self.entries.get_mut(address).is_some_and(|entry| {
+            entry.users -= 1;
+            entry.users == 0
+        })
     }
 
     /// Takes an entry from the provider, which discards its requests without completions.

@@ -9,7 +9,6 @@ use verbs_core::provider::{Connection, Until};
 
 use crate::completion::QueueCore;
 use crate::device::Provider;
-use crate::directory::Entry;
 use crate::{ConnectionId, Device, EndpointDescriptor, Error, ErrorKind, Result};
 
 /// Adds peers to an [`Endpoint`](crate::Endpoint), from any thread. Clones are the same vector.
@@ -57,8 +56,7 @@ impl AddressVector {
             descriptor: descriptor.clone(),
             queue: self.queue.clone(),
         });
-        let entry = Entry { index, peer: Arc::downgrade(&peer) };
-        directory.assign(&descriptor.address, entry, peer.connection.id());
+        directory.assign(&descriptor.address, &peer, peer.connection.id());
         Ok(Peer(peer))
     }
 
@@ -145,14 +143,15 @@ impl Drop for PeerCore {
         let mut state = self.queue.state.lock();
         // Removing from the vector of a closed endpoint faults on EFA.
         let Some(directory) = state.open_directory() else { return };
-        if directory.connection(self.index) != self.connection.id() {
+        // `shm` would unmap a peer whose messages it has yet to read.
+        let is_shm = self.queue.domain().device().kind() == Provider::Shm;
+        if !directory.release(&self.descriptor.address) || is_shm {
+            if directory.connection(self.index) == self.connection.id() {
+                directory.disown(self.index);
+            }
             return;
         }
-        // `shm` would unmap a peer whose messages it has yet to read.
-        if self.queue.domain().device().kind() == Provider::Shm {
-            return directory.disown(self.index);
-        }
-        // SAFETY: the endpoint is open, and every request that named the entry held this peer.
+        // SAFETY: the endpoint is open, and every request that named the entry held one of its users.
         let removed = unsafe { directory.remove(self.index) };
         if removed.is_ok() {
             directory.forget(&self.descriptor.address);

@@ -35,9 +35,21 @@ macro_rules! on_provider {
     };
 }
 
+mod accelerators;
+mod checker;
+mod compile_fail;
+mod cost;
+mod discovery;
+mod failures;
+mod hazards;
 mod lifecycle;
 mod messages;
 mod peers;
+mod processes;
+mod property;
+mod raw;
 mod rma;
 mod support;
+mod sweep;
 mod system;
+mod traps;

@@ -66,11 +66,7 @@ fn a_successor_does_not_inherit_messages(network: &Network) {
 
 fn a_restarted_peer_is_a_new_peer(network: &Network) {
     let Pair { mut a, mut b, to_b, to_a: _to_a } = network.pair();
-    // The same address with another instance number, as when a TCP port is used again.
-    let mut bytes = b.endpoint.descriptor().to_bytes();
-    let instance = bytes.len() - 18;
-    bytes[instance] ^= 1;
-    let reborn = a.endpoint.add_peer(&EndpointDescriptor::from_bytes(&bytes).unwrap()).unwrap();
+    let reborn = a.endpoint.add_peer(&reborn(&b.endpoint.descriptor())).unwrap();
     assert!(to_b.is_stale() && !reborn.is_stale() && reborn.id() != to_b.id());
     let refused = a.endpoint.post_send(&to_b, a.buffer(b"x"), 0).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::Unreachable);

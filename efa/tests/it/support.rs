@@ -11,6 +11,7 @@ use rdma_mock::Profile;
 pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const BUFFERS: usize = 32;
 pub const DEPTH: usize = 16;
+pub const FABRICS: [Provider; 2] = [Provider::Efa, Provider::Direct];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
@@ -39,6 +40,11 @@ impl Network {
     pub fn hostile(provider: Provider) -> Self {
         let seed = std::env::var("RDMA_MOCK_SEED").map_or(1, |seed| seed.parse().unwrap());
         Self::on(provider, Mock::builder().hostile(seed))
+    }
+
+    /// A mock on which time stands still until it is stepped.
+    pub fn manual(provider: Provider) -> Self {
+        Self::on(provider, Mock::builder().manual())
     }
 
     pub fn on(provider: Provider, builder: rdma_mock::Builder) -> Self {
@@ -73,6 +79,20 @@ impl Network {
     pub fn pair(&self) -> Pair {
         Pair::new(self.node(0), self.node(1))
     }
+
+    /// Two nodes that know each other, and have exchanged nothing.
+    pub fn cold_pair(&self) -> Pair {
+        Pair::cold(self.node(0), self.node(1))
+    }
+
+    /// Lets the mock do all that it can while both nodes poll.
+    pub fn settle(&self, a: &mut Node, b: &mut Node) {
+        for _ in 0..3 {
+            self.mock().run();
+            a.poll();
+            b.poll();
+        }
+    }
 }
 
 pub struct Node {
@@ -85,8 +105,16 @@ pub struct Node {
 
 impl Node {
     pub fn new(domain: Domain) -> Self {
-        let cq = CompletionQueue::new(&domain, 2 * DEPTH).unwrap();
-        let endpoint = Endpoint::builder(&cq).build().unwrap();
+        Self::with(domain, 2 * DEPTH, Endpoint::builder)
+    }
+
+    pub fn with(
+        domain: Domain,
+        capacity: usize,
+        builder: impl FnOnce(&CompletionQueue) -> EndpointBuilder,
+    ) -> Self {
+        let cq = CompletionQueue::new(&domain, capacity).unwrap();
+        let endpoint = builder(&cq).build().unwrap();
         let pool = Pool::new(&domain, BUFFERS, 4096).unwrap();
         Self { endpoint, cq, pool, domain, seen: VecDeque::new() }
     }
@@ -170,7 +198,7 @@ pub fn warm(node: &mut Node, other: &mut Node, peer: &Peer) {
     next(node, other).result().unwrap();
 }
 
-/// Two nodes that know each other, and have shaken hands.
+/// Two nodes that know each other.
 pub struct Pair {
     pub a: Node,
     pub b: Node,
@@ -179,10 +207,15 @@ pub struct Pair {
 }
 
 impl Pair {
-    pub fn new(mut a: Node, mut b: Node) -> Self {
+    pub fn new(a: Node, b: Node) -> Self {
+        let mut pair = Self::cold(a, b);
+        warm(&mut pair.a, &mut pair.b, &pair.to_b);
+        warm(&mut pair.b, &mut pair.a, &pair.to_a);
+        pair
+    }
+
+    pub fn cold(a: Node, b: Node) -> Self {
         let (to_b, to_a) = (a.add(&b), b.add(&a));
-        warm(&mut a, &mut b, &to_b);
-        warm(&mut b, &mut a, &to_a);
         Self { a, b, to_b, to_a }
     }
 
@@ -237,4 +270,25 @@ pub fn contents(memory: &ExposedMemory) -> Vec<u8> {
     let mut bytes = vec![0; memory.len()];
     memory.read_at(0, &mut bytes).unwrap();
     bytes
+}
+
+#[track_caller]
+pub fn kind_of(completion: &Completion) -> ErrorKind {
+    completion.result().unwrap_err().kind()
+}
+
+/// The same address with another instance number, as when a TCP port is used again.
+pub fn reborn(descriptor: &EndpointDescriptor) -> EndpointDescriptor {
+    let mut bytes = descriptor.to_bytes();
+    let instance = bytes.len() - 18;
+    bytes[instance] ^= 1;
+    EndpointDescriptor::from_bytes(&bytes).unwrap()
+}
+
+/// The descriptor with its address changed.
+pub fn with_address(of: &EndpointDescriptor, change: impl FnOnce(&mut [u8])) -> EndpointDescriptor {
+    let (mut bytes, len) = (of.to_bytes(), of.address().len());
+    let start = bytes.windows(len).position(|window| window == of.address()).unwrap();
+    change(&mut bytes[start..][..len]);
+    EndpointDescriptor::from_bytes(&bytes).unwrap()
 }

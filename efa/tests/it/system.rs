@@ -1,5 +1,6 @@
 //! The real libfabric as a guest in the process.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use efa::*;
@@ -70,6 +71,25 @@ fn a_peer_in_this_process_is_refused_where_shm_would_crash() {
     assert_eq!(added.err().map(|error| error.kind()), expected);
 }
 
+/// The default symbols of later releases read a longer record than ours.
+#[test]
+#[ignore = "needs libfabric"]
+fn the_library_reads_no_further_than_our_records_go() {
+    let library = Library::load().unwrap();
+    // SAFETY: zeros are a valid record, nothing else uses the pages, and the copy is freed once.
+    unsafe {
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let mut pages = Pages::new(2 * page).unwrap();
+        let edge = pages.as_mut_ptr().add(page);
+        assert_eq!(libc::mprotect(edge.cast(), page, libc::PROT_NONE), 0);
+        let domain_attr = edge.cast::<sys::fi_domain_attr>().sub(1);
+        (*domain_attr).mr_cnt = 77;
+        let copy = library.fi_dupinfo(&sys::fi_info { domain_attr, ..Default::default() });
+        assert_eq!((*(*copy).domain_attr).mr_cnt, 77);
+        library.fi_freeinfo(copy);
+    }
+}
+
 on_every_provider!(a_child_can_be_spawned_under_traffic);
 
 fn a_child_can_be_spawned_under_traffic(network: &Network) {
@@ -77,8 +97,24 @@ fn a_child_can_be_spawned_under_traffic(network: &Network) {
     for round in 0..5 {
         pair.b.receive(0);
         pair.send(&[round], 0);
-        assert!(Command::new("true").status().unwrap().success());
+        let mut command = Command::new("true");
+        if round % 2 == 1 {
+            // SAFETY: the hook does nothing. Having one makes it a real `fork`, not a `posix_spawn`.
+            unsafe { command.pre_exec(|| Ok(())) };
+        }
+        assert!(command.status().unwrap().success());
         assert_eq!(bytes_of(&pair.next_b()), [round]);
         pair.next_a().result().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn the_release_under_test_is_the_one_that_was_asked_for() {
+    let device = Network::new(Provider::Tcp).discovery().first().unwrap();
+    let (major, minor) = device.library_version();
+    match std::env::var("EFA_TEST_LIBFABRIC") {
+        Ok(wanted) => assert_eq!(format!("{major}.{minor}"), wanted),
+        Err(_) => assert!((major, minor) >= (1, 17)),
     }
 }

@@ -69,6 +69,8 @@ impl Handle<Endpoint> {
             };
             match self.event_queue {
                 Some(mut queue) => queue.errors.push_back((self.c().cast(), FI_EINVAL, code)),
+                // An overrun, which has been reported.
+                None if code != efa_errno::RMA_ADDR => {}
                 None => state.violation(
                     Rule::Crash,
                     self,
@@ -340,7 +342,11 @@ unsafe extern "C" fn set_option(
                 flag()?;
             }
             FI_OPT_EFA_HOMOGENEOUS_PEERS if since(state, 2, 2) => {
-                endpoint.skips_handshake |= flag()?
+                if flag()? {
+                    // No handshake introduces its peers either, which are set up alike.
+                    endpoint.skips_handshake = true;
+                    state.queues[endpoint.queue].config.known_senders.get_or_insert_default();
+                }
             }
             FI_OPT_EFA_RNR_RETRY if len == size_of::<usize>() => {
                 let tries = value.cast::<usize>().read_unaligned();

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use efa_sys::*;
 
 use super::domain::Domain;
-use super::{close, header, required, status, table};
+use super::{close, header, required, since, status, table};
 use crate::engine::{Access, Backing, Handle, Object, RegionSpec, Result, State, enter};
 
 /// Its descriptor is its own address, so a stale one is a dead handle.
@@ -130,7 +130,12 @@ unsafe fn make(
         (FI_REMOTE_WRITE, Access::REMOTE_WRITE),
     ];
     let granted = granted.into_iter().filter(|(asked, _)| rights & asked != 0);
-    let access = granted.fold(Access::NONE, |all, (_, access)| all | access);
+    // These releases give the NIC every right, whatever was asked for.
+    let usual = match since(state, 1, 18) && !since(state, 2, 5) {
+        true => Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE,
+        false => Access::NONE,
+    };
+    let access = granted.fold(usual, |all, (_, access)| all | access);
     let spec = RegionSpec::host(domain.owner().domain(), address, len, access);
     let key = state.register(RegionSpec { backing, ..spec })?;
     let fid = header(FI_CLASS_MR, wish.context, basics());

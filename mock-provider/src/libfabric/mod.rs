@@ -52,7 +52,8 @@ impl Default for Settings {
 
 impl Builder {
     /// Imitates this release of libfabric (2.6). `efa-direct` exists from 2.1, and there is a
-    /// descriptor to wait on from 2.3 on `efa-direct` and from 2.5 on `efa`.
+    /// descriptor to wait on from 2.3 on `efa-direct` and from 2.5 on `efa`. From 1.18 to 2.4,
+    /// peers may write to every region.
     pub fn libfabric_release(mut self, major: u16, minor: u16) -> Self {
         self.config.libfabric.release = FI_VERSION(major.into(), minor.into());
         self

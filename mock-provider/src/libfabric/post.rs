@@ -18,6 +18,8 @@ pub(super) const UNREPORTED: u64 = 1 << 7;
 
 /// How many requests `efa` keeps for peers that have not shaken hands.
 const HANDSHAKE_QUEUE: u32 = 16;
+/// The longest write or read that a NIC takes at once.
+const SEGMENT: u32 = 1 << 30;
 
 /// What `efa-direct` leaves in a context while its request is in flight.
 pub(super) fn scribble(context: u64) -> [u64; 8] {
@@ -224,12 +226,8 @@ impl Call {
         {
             return Err(FI_EAGAIN);
         }
-        state
-            .admit(endpoint.queue, 1)
-            .map_err(|errno| if errno == FI_ENOMEM { FI_EAGAIN } else { errno })?;
-        endpoint.awaiting_handshake += u32::from(awaits_handshake);
-        let request = Request {
-            id: self.take_context(state, endpoint),
+        let admitted = state.admit(endpoint.queue, 1);
+        let mut request = Request {
             user: self.peer << 32 | kind | if awaits_handshake { AWAITS_HANDSHAKE } else { 0 },
             op: match kind & (FI_READ | FI_WRITE) {
                 0 => Op::Send,
@@ -248,6 +246,19 @@ impl Call {
             completes_early: flavour == Flavour::Efa && !awaits_delivery,
             ..Request::default()
         };
+        if let Err(errno) = admitted {
+            // `efa` posts each piece and each gibibyte separately, and cannot recall the first.
+            let first = Sge { length: keyed[0].length.min(SEGMENT), ..keyed[0] };
+            let is_segmented = first.length > 0 && (first.length as usize) < len;
+            if flavour == Flavour::Efa && is_rma && is_segmented {
+                let orphan =
+                    Request { signaled: false, weightless: true, immediate: None, ..request };
+                state.enqueue(endpoint.queue, &Request { user: 0, ..orphan }, &[], [first]);
+            }
+            return Err(if errno == FI_ENOMEM { FI_EAGAIN } else { errno });
+        }
+        endpoint.awaiting_handshake += u32::from(awaits_handshake);
+        request.id = self.take_context(state, endpoint);
         state.enqueue(endpoint.queue, &request, &inline, keyed);
         if flags & FI_MORE == 0 {
             state.kick(endpoint.queue);

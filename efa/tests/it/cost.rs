@@ -1,0 +1,78 @@
+//! What a message costs, in things that can be counted.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use efa::*;
+
+use crate::support::*;
+
+struct Counting;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The allocations and the C calls of a hundred messages and writes, once all is warm.
+fn cost(network: &Network, pair: &mut Pair) -> (u64, u64) {
+    let (_memory, remote) = pair.b.expose(4096, &pair.a.domain);
+    let at = remote.slice(..).unwrap();
+    let mut exchange = || {
+        for _ in 0..100 {
+            pair.b.receive(0);
+            pair.send(b"x", 0);
+            assert_eq!(pair.next_b().connection(), pair.to_a.id());
+            pair.post(pair.a.buffer(b"x"), |end, peer, it| end.post_write(peer, it, at, 0));
+            assert!(pair.next_a().is_ok() && pair.next_a().is_ok());
+        }
+    };
+    exchange();
+    let calls = || {
+        let counters = network.mock().counters();
+        counters.total_calls() - counters.calls("fi_eq_read")
+    };
+    let (calls_before, before) = (calls(), ALLOCATIONS.get());
+    exchange();
+    (ALLOCATIONS.get() - before, calls() - calls_before)
+}
+
+#[test]
+fn ten_thousand_peers_cost_a_message_nothing() {
+    for fabric in FABRICS {
+        let network = Network::new(fabric);
+        let alone = cost(&network, &mut network.pair());
+        assert_eq!(alone.0, 0, "a message allocates");
+
+        let (a, b) = (network.node(0), network.node(1));
+        let crowd = |node: &Node, of: &Node| -> Vec<Peer> {
+            let model = of.endpoint.descriptor();
+            // They differ in their queue keys.
+            let other = |index: u16| {
+                with_address(&model, |address| {
+                    address[20] ^= index as u8;
+                    address[21] ^= (index >> 8) as u8;
+                })
+            };
+            (1..10_000).map(|index| node.endpoint.add_peer(&other(index)).unwrap()).collect()
+        };
+        let _crowds = (crowd(&a, &b), crowd(&b, &a));
+        let mut pair = Pair::new(a, b);
+        assert_eq!(pair.a.endpoint.address_vector().len(), 10_000);
+        assert_eq!(cost(&network, &mut pair), alone);
+    }
+}

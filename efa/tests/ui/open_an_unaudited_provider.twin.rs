@@ -1,0 +1,5 @@
+use efa::Device;
+
+pub fn case(device: &Device) {
+    let _ = device.open();
+}

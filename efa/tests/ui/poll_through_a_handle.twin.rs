@@ -1,0 +1,5 @@
+use efa::CompletionQueue;
+
+pub fn case(cq: &mut CompletionQueue) {
+    let _ = cq.poll();
+}

@@ -1,0 +1,5 @@
+use efa::ExposedMemory;
+
+pub fn case(memory: ExposedMemory) {
+    let _bytes: &[u8] = &memory.revoke().unwrap();
+}
