@@ -37,9 +37,9 @@ pub struct Limits {
     /// The longest message that can be sent from unregistered memory.
     pub max_inline_len: usize,
     /// The most sends, writes and reads in flight on an endpoint.
-    pub max_send_depth: usize,
+    pub max_send_depth: u32,
     /// The most receives posted on an endpoint.
-    pub max_receive_depth: usize,
+    pub max_recv_depth: u32,
     /// The most pieces in a send or a receive.
     pub max_pieces: usize,
     /// The most local pieces in a write or a read.
@@ -236,8 +236,8 @@ fn limits_of(info: &Info, kind: Provider, api: u32) -> Limits {
         } else {
             usize::MAX
         }),
-        max_send_depth: transmit.size,
-        max_receive_depth: receive.size,
+        max_send_depth: transmit.size.try_into().unwrap_or(u32::MAX),
+        max_recv_depth: receive.size.try_into().unwrap_or(u32::MAX),
         max_pieces,
         // EFA posts each piece separately, and may refuse one when others are under way.
         max_rma_pieces: if matches!(kind, Provider::Tcp | Provider::Shm) { max_pieces } else { 1 },

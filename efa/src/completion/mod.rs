@@ -101,7 +101,7 @@ impl CompletionQueueBuilder {
 
     fn open(&self) -> Result<(Object<fid_cq>, Option<c_int>)> {
         // The ledger bounds requests. Peers' writes with immediate data get the rest.
-        let size = self.capacity + self.domain.device().limits().max_receive_depth;
+        let size = self.capacity + self.domain.device().limits().max_recv_depth as usize;
         let _turn = self.domain.0.serial.lock();
         let open = |wait_obj| {
             let format = fi_cq_format::FI_CQ_FORMAT_TAGGED;
@@ -135,13 +135,13 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     /// A queue with room for `capacity` requests in flight.
-    pub fn new(domain: &Domain, capacity: usize) -> Result<Self> {
+    pub fn new(domain: &Domain, capacity: u32) -> Result<Self> {
         Self::builder(domain, capacity).build()
     }
 
     /// Starts a queue with other settings.
-    pub fn builder(domain: &Domain, capacity: usize) -> CompletionQueueBuilder {
-        CompletionQueueBuilder { domain: domain.clone(), capacity, events: true }
+    pub fn builder(domain: &Domain, capacity: u32) -> CompletionQueueBuilder {
+        CompletionQueueBuilder { domain: domain.clone(), capacity: capacity as usize, events: true }
     }
 
     /// A handle with which another thread can create the endpoint.

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use efa_sys::*;
-use verbs_core::provider::{Connection, QueueConfig, random_u64};
+use verbs_core::provider::{Connection, QueueConfig, random_u64, within};
 
 use super::Endpoint;
 use super::teardown::Parts;
@@ -16,7 +16,7 @@ use crate::device::{INLINE_ROOM, MAX_TRANSFER, Provider};
 use crate::error::check;
 use crate::object::Object;
 use crate::{
-    AddressVector, CompletionQueueHandle, Device, EndpointDescriptor, Error, Fabric, Limits, Result,
+    AddressVector, CompletionQueueHandle, Device, EndpointDescriptor, Fabric, Limits, Result,
 };
 
 /// The settings of an [`Endpoint`].
@@ -24,26 +24,26 @@ use crate::{
 #[must_use]
 pub struct EndpointBuilder {
     queue: CompletionQueueHandle,
-    send_depth: Option<usize>,
-    receive_depth: Option<usize>,
+    send_depth: Option<u32>,
+    recv_depth: Option<u32>,
     homogeneous_peers: bool,
 }
 
 impl EndpointBuilder {
     pub(super) fn new(queue: CompletionQueueHandle) -> Self {
-        Self { queue, send_depth: None, receive_depth: None, homogeneous_peers: false }
+        Self { queue, send_depth: None, recv_depth: None, homogeneous_peers: false }
     }
 
     /// The most sends, writes and reads in flight, to all peers together. By default the two depths
     /// share the completion queue, as far as the device allows.
-    pub fn send_depth(mut self, depth: usize) -> Self {
+    pub fn send_depth(mut self, depth: u32) -> Self {
         self.send_depth = Some(depth);
         self
     }
 
     /// The most receives posted.
-    pub fn receive_depth(mut self, depth: usize) -> Self {
-        self.receive_depth = Some(depth);
+    pub fn recv_depth(mut self, depth: u32) -> Self {
+        self.recv_depth = Some(depth);
         self
     }
 
@@ -62,7 +62,7 @@ impl EndpointBuilder {
         let queue = &self.queue.0;
         let (domain, instance) = (queue.domain(), random_u64()?);
         let device = domain.device();
-        let (send_depth, receive_depth) = self.depths(device.limits())?;
+        let (send_depth, recv_depth) = self.depths(device.limits())?;
         let connection = Connection::fresh();
         let open_queue = |depth, routed| {
             let (max_pieces, owner) = (device.limits().max_pieces, connection.id());
@@ -70,7 +70,7 @@ impl EndpointBuilder {
             let config = QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed };
             queue.ledger.open_queue(config)
         };
-        let (sends, receives) = (open_queue(send_depth, false)?, open_queue(receive_depth, true)?);
+        let (sends, receives) = (open_queue(send_depth, false)?, open_queue(recv_depth, true)?);
 
         // If a step fails, dropping this closes what the earlier ones opened.
         let mut parts = Parts::claim(queue)?;
@@ -117,20 +117,17 @@ impl EndpointBuilder {
 
     fn depths(&self, limits: &Limits) -> Result<(usize, usize)> {
         let capacity = self.queue.0.ledger.capacity();
-        let rest = |other: Option<usize>| other.map(|taken| capacity.saturating_sub(taken));
-        let choose = |name: &str, wanted: Option<usize>, usual: usize, limit: usize| match wanted {
-            Some(depth) if depth > limit => {
-                let cause = format!("a {name} depth of {depth} exceeds the device's {limit}");
-                Err(Error::invalid("fi_endpoint", cause))
-            }
-            _ => Ok(wanted.unwrap_or(usual.min(limit))),
+        let rest = |other: Option<u32>| other.map(|taken| capacity.saturating_sub(taken as usize));
+        let choose = |name, wanted: Option<u32>, usual: usize, limit: u32| match wanted {
+            Some(depth) => within("fi_endpoint", name, depth, 0..=limit).map(|()| depth as usize),
+            None => Ok(usual.min(limit as usize)),
         };
-        let Self { send_depth, receive_depth, .. } = *self;
-        let usual_sends = rest(receive_depth).unwrap_or(capacity.div_ceil(2));
+        let Self { send_depth, recv_depth, .. } = *self;
+        let usual_sends = rest(recv_depth).unwrap_or(capacity.div_ceil(2));
         let usual_receives = rest(send_depth).unwrap_or(capacity / 2);
         Ok((
-            choose("send", send_depth, usual_sends, limits.max_send_depth)?,
-            choose("receive", receive_depth, usual_receives, limits.max_receive_depth)?,
+            choose("send_depth", send_depth, usual_sends, limits.max_send_depth)?,
+            choose("recv_depth", recv_depth, usual_receives, limits.max_recv_depth)?,
         ))
     }
 

@@ -94,7 +94,7 @@ impl Endpoint {
     }
 
     /// The most receives posted.
-    pub fn receive_depth(&self) -> usize {
+    pub fn recv_depth(&self) -> usize {
         self.receives.config().depth
     }
 
@@ -104,7 +104,7 @@ impl Endpoint {
     }
 
     /// How many receives have not been polled yet.
-    pub fn receives_in_flight(&self) -> usize {
+    pub fn recvs_in_flight(&self) -> usize {
         self.receives.in_flight()
     }
 

@@ -59,7 +59,7 @@ fn parents_may_be_dropped_first(network: &Network) {
 fn a_queue_serves_one_endpoint(network: &Network) {
     let mut cq = CompletionQueue::builder(&network.domain(0), 8).events(false).build().unwrap();
     assert!(cq.event_fd().is_none());
-    let builder = Endpoint::builder(&cq.handle()).send_depth(2).receive_depth(2);
+    let builder = Endpoint::builder(&cq.handle()).send_depth(2).recv_depth(2);
     let first = builder.build().unwrap();
     assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::Busy);
     first.close([&mut cq]).unwrap();
@@ -69,10 +69,10 @@ fn a_queue_serves_one_endpoint(network: &Network) {
 fn depths_must_fit(network: &Network) {
     let cq = CompletionQueue::new(&network.domain(0), 8).unwrap();
     let kind = |builder: EndpointBuilder| builder.build().unwrap_err().kind();
-    assert_eq!(kind(Endpoint::builder(&cq).send_depth(usize::MAX)), ErrorKind::InvalidInput);
-    assert_eq!(kind(Endpoint::builder(&cq).send_depth(5).receive_depth(4)), ErrorKind::Exhausted);
+    assert_eq!(kind(Endpoint::builder(&cq).send_depth(u32::MAX)), ErrorKind::InvalidInput);
+    assert_eq!(kind(Endpoint::builder(&cq).send_depth(5).recv_depth(4)), ErrorKind::Exhausted);
     let endpoint = Endpoint::builder(&cq).send_depth(5).build().unwrap();
-    assert_eq!((endpoint.send_depth(), endpoint.receive_depth()), (5, 3));
+    assert_eq!((endpoint.send_depth(), endpoint.recv_depth()), (5, 3));
 }
 
 fn revoking_waits_for_proof(network: &Network) {

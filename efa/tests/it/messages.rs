@@ -139,7 +139,7 @@ fn match_bits_choose_the_receive(network: &Network) {
     let early = pair.next_b();
     assert_eq!((early.tag(), bytes_of(&early)), (3, &b"early"[..]));
     assert_eq!(early.connection(), pair.to_a.id());
-    assert_eq!(pair.b.endpoint.receives_in_flight(), 1);
+    assert_eq!(pair.b.endpoint.recvs_in_flight(), 1);
 }
 
 fn a_message_longer_than_its_receive_fails(network: &Network) {
@@ -208,7 +208,7 @@ fn a_receive_can_be_cancelled(network: &Network) {
         (2, ErrorKind::Cancelled)
     );
     assert!(completion.into_buffer().is_some());
-    assert_eq!(pair.b.endpoint.receives_in_flight(), 1);
+    assert_eq!(pair.b.endpoint.recvs_in_flight(), 1);
 }
 
 fn unread_completions_come_first_next_time(network: &Network) {

@@ -105,12 +105,12 @@ pub struct Node {
 
 impl Node {
     pub fn new(domain: Domain) -> Self {
-        Self::with(domain, 2 * DEPTH, Endpoint::builder)
+        Self::with(domain, 2 * DEPTH as u32, Endpoint::builder)
     }
 
     pub fn with(
         domain: Domain,
-        capacity: usize,
+        capacity: u32,
         builder: impl FnOnce(&CompletionQueue) -> EndpointBuilder,
     ) -> Self {
         let cq = CompletionQueue::new(&domain, capacity).unwrap();

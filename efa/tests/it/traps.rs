@@ -49,7 +49,7 @@ fn without_a_handshake_the_target_must_add_the_initiator() {
         let network = Network::new(fabric);
         let [mut a, mut b] = [0, 1].map(|index| {
             let builder = |cq: &CompletionQueue| Endpoint::builder(cq).homogeneous_peers(true);
-            Node::with(network.domain(index), 2 * DEPTH, builder)
+            Node::with(network.domain(index), 8, builder)
         });
         let to_b = a.add(&b);
         a.endpoint.post_warm_up(&to_b, 0).unwrap();
