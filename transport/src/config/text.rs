@@ -1,0 +1,177 @@
+//! Settings as text, and from the environment.
+
+use std::ffi::OsString;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::Config;
+
+const PREFIX: &str = "RDMA_TRANSPORT_";
+
+/// A setting that is unknown, or whose value is not valid.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError {
+    setting: Option<String>,
+    problem: String,
+}
+
+impl ConfigError {
+    pub(super) fn new(problem: impl fmt::Display) -> Self {
+        Self { setting: None, problem: problem.to_string() }
+    }
+
+    pub(super) fn of(self, setting: &str) -> Self {
+        Self { setting: Some(setting.to_owned()), ..self }
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.setting.iter().try_for_each(|setting| write!(f, "{setting}: "))?;
+        f.write_str(&self.problem)
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+impl From<ConfigError> for io::Error {
+    fn from(error: ConfigError) -> Self {
+        Self::new(io::ErrorKind::InvalidInput, error)
+    }
+}
+
+impl Config {
+    /// The defaults, changed by the process's `RDMA_TRANSPORT_*` variables.
+    pub fn from_env() -> Result<Self, ConfigError> {
+        Self::new().with_variables(std::env::vars_os())
+    }
+
+    /// Applies those of `variables` that start with `RDMA_TRANSPORT_` and are not empty. One that
+    /// names no setting is an error, since it is probably misspelt.
+    pub fn with_variables(
+        mut self,
+        variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
+    ) -> Result<Self, ConfigError> {
+        for (variable, value) in variables {
+            let (variable, value) = (variable.into(), value.into());
+            let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
+            if let (Some(name), false) = (variable.strip_prefix(PREFIX), value.is_empty()) {
+                self = self.set(name, &value).map_err(|error| error.of(&variable))?;
+            }
+        }
+        Ok(self)
+    }
+
+    /// Changes the setting whose method is called `name`.
+    ///
+    /// Lists have commas, times are like `250ms` or `5s`, and sizes like `4096`, `64K` or `2MiB`.
+    pub fn set(self, name: &str, value: &str) -> Result<Self, ConfigError> {
+        let changed = self.apply(&name.to_ascii_lowercase(), value.trim());
+        changed.map_err(|error| error.of(name))
+    }
+
+    fn apply(self, name: &str, text: &str) -> Result<Self, ConfigError> {
+        let list = || text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        Ok(match name {
+            "mode" => self.mode(text.parse()?),
+            "cooldown" => self.cooldown(time(text)?),
+            "histograms" => self.histograms(switch(text)?),
+            "fabrics" => self.fabrics(list().map(str::parse).collect::<Result<Vec<_>, _>>()?),
+            "devices" => self.devices(list()),
+            "port" => self.port(parse(text)?),
+            "gid_index" => self.gid_index(parse(text)?),
+            "gid" => self.gid(parse(text)?),
+            "traffic_class" => self.traffic_class(parse(text)?),
+            "service_level" => self.service_level(parse(text)?),
+            "priority" => self.priority(parse(text)?),
+            "retry_count" => self.retry_count(parse(text)?),
+            "rnr_retry" => self.rnr_retry(parse(text)?),
+            "ack_timeout" => self.ack_timeout(parse(text)?),
+            "message_size" => self.message_size(size(text)?),
+            "window" => self.window(size(text)?),
+            "receive_buffers" => self.receive_buffers(parse(text)?),
+            "send_buffers" => self.send_buffers(parse(text)?),
+            "handshake_timeout" => self.handshake_timeout(time(text)?),
+            "greeting_timeout" => self.greeting_timeout(time(text)?),
+            "max_handshakes" => self.max_handshakes(parse(text)?),
+            "keepalive_interval" => self.keepalive_interval(time(text)?),
+            "keepalive_timeout" => self.keepalive_timeout(time(text)?),
+            // One environment serves programs with different features.
+            "eid" | "eid_index" | "tp_type" => self.apply_urma(name, text)?,
+            "efa_provider" | "efa_fabric" | "efa_source_address" => self.apply_efa(name, text)?,
+            _ => return Err(ConfigError::new("there is no such setting")),
+        })
+    }
+
+    #[cfg(feature = "urma")]
+    fn apply_urma(mut self, name: &str, text: &str) -> Result<Self, ConfigError> {
+        let tp_types = [("ctp", urma::TpType::Ctp), ("rtp", urma::TpType::Rtp)];
+        self.urma_options = match name {
+            "eid" => self.urma_options.eid(parse(text)?),
+            "eid_index" => self.urma_options.eid_index(parse(text)?),
+            _ => self.urma_options.tp_type(one_of(text, &tp_types)?),
+        };
+        Ok(self)
+    }
+
+    #[cfg(not(feature = "urma"))]
+    fn apply_urma(self, _: &str, _: &str) -> Result<Self, ConfigError> {
+        Ok(self)
+    }
+
+    #[cfg(feature = "efa")]
+    fn apply_efa(mut self, name: &str, text: &str) -> Result<Self, ConfigError> {
+        let fabrics = [efa::Fabric::Efa, efa::Fabric::Direct].map(|it| (it.name(), it));
+        self.efa_discovery = match name {
+            "efa_provider" => self.efa_discovery.provider(text),
+            "efa_fabric" => self.efa_discovery.fabric(one_of(text, &fabrics)?),
+            _ => self.efa_discovery.source_address(parse(text)?),
+        };
+        Ok(self)
+    }
+
+    #[cfg(not(feature = "efa"))]
+    fn apply_efa(self, _: &str, _: &str) -> Result<Self, ConfigError> {
+        Ok(self)
+    }
+}
+
+/// The value that `text` names, in either case, and with `_` or `-`.
+pub(crate) fn one_of<T: Copy>(text: &str, names: &[(&str, T)]) -> Result<T, ConfigError> {
+    let wanted = text.replace('_', "-");
+    let found = names.iter().find(|(name, _)| name.eq_ignore_ascii_case(&wanted));
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = names.iter().map(|(name, _)| *name).collect();
+        ConfigError::new(format!("{text:?} is not one of {}", names.join(", ")))
+    })
+}
+
+fn parse<T: FromStr<Err: fmt::Display>>(text: &str) -> Result<T, ConfigError> {
+    text.parse().map_err(|error| ConfigError::new(format!("cannot read {text:?}: {error}")))
+}
+
+fn switch(text: &str) -> Result<bool, ConfigError> {
+    let on = ["1", "true", "on"].map(|name| (name, true));
+    one_of(text, &[on, ["0", "false", "off"].map(|name| (name, false))].concat())
+}
+
+/// A whole number, times its unit.
+fn quantity(text: &str, units: &[(&str, u64)], example: &str) -> Result<u64, ConfigError> {
+    let (number, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
+    let factors = number.parse::<u64>().ok().zip(one_of(unit.trim(), units).ok());
+    factors
+        .and_then(|(number, unit)| number.checked_mul(unit))
+        .ok_or_else(|| ConfigError::new(format!("{text:?} is not {example}")))
+}
+
+fn time(text: &str) -> Result<Duration, ConfigError> {
+    let units = [("us", 1), ("µs", 1), ("ms", 1_000), ("s", 1_000_000), ("min", 60_000_000)];
+    quantity(text, &units, "a time like 250ms or 5s").map(Duration::from_micros)
+}
+
+fn size(text: &str) -> Result<usize, ConfigError> {
+    let units = [("", 1), ("k", 1 << 10), ("kib", 1 << 10), ("m", 1 << 20), ("mib", 1 << 20)];
+    let bytes = quantity(text, &units, "a size like 4096, 64K or 2MiB")?;
+    Ok(bytes.try_into().unwrap_or(usize::MAX))
+}

@@ -1,0 +1,256 @@
+//! When to use RDMA, and when to keep off it. There is no I/O here, and no clock: callers give the time.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use verbs_core::ErrorKind;
+use verbs_core::provider::lock;
+
+use crate::{ConfigError, FallbackReason};
+
+/// How new connections choose between RDMA and TCP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// RDMA if it can be set up, and otherwise TCP. After a failure, TCP until the peer has cooled down.
+    #[default]
+    Auto,
+    /// RDMA if it can be set up, and otherwise TCP. A later failure changes nothing.
+    ConnectOnly,
+    /// Always TCP. A client sends no handshake, so it can talk to any server.
+    TcpOnly,
+    /// RDMA, or an error.
+    RdmaOnly,
+}
+
+/// From `auto`, `connect-only`, `tcp-only` or `rdma-only`.
+impl FromStr for Mode {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        let names = [
+            ("auto", Self::Auto),
+            ("connect-only", Self::ConnectOnly),
+            ("tcp-only", Self::TcpOnly),
+            ("rdma-only", Self::RdmaOnly),
+        ];
+        crate::config::one_of(text, &names)
+    }
+}
+
+/// What broke an established connection. A full queue is back-pressure, so it is not here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Failure {
+    /// A request completed with an error.
+    Completion,
+    /// A device refused a key, a range or a right.
+    Access,
+    /// A queue or its device failed.
+    Queue,
+    /// The device refused a request.
+    Post,
+    /// The control socket ended or failed without an orderly close.
+    Control,
+    /// The peer stopped answering.
+    Keepalive,
+    /// The peer broke the protocol.
+    Protocol,
+}
+
+impl Failure {
+    /// The class of a completion that failed with `kind`.
+    pub(crate) fn of_completion(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::LocalAccess | ErrorKind::RemoteAccess => Self::Access,
+            _ => Self::Completion,
+        }
+    }
+}
+
+/// What came of [reporting](Policy::report) a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// The peer is now cooling down.
+    Cooled,
+    /// It counts, but the mode has no cooldown or the peer was the one who dialled.
+    Noted,
+    /// It is ignored: the connection was made before the policy last changed.
+    Stale,
+    /// It is ignored: the connection has reported already.
+    Repeated,
+}
+
+/// One connection's permission to try RDMA, and its right to report one failure.
+#[derive(Debug)]
+pub struct Ticket {
+    /// `None` on a connection that the peer dialled: its address is not one that anybody dials.
+    peer: Option<SocketAddr>,
+    mode: Mode,
+    generation: u64,
+    is_spent: AtomicBool,
+}
+
+impl Ticket {
+    /// Whether the connection may use TCP if RDMA cannot be set up.
+    pub fn may_fall_back(&self) -> bool {
+        self.mode != Mode::RdmaOnly
+    }
+}
+
+/// The mode, and the peers that are cooling down. Clones share them, across fabrics and transports.
+///
+/// ```
+/// use std::time::{Duration, Instant};
+/// use rdma_transport::{Policy, Verdict};
+///
+/// let (policy, peer, now) = (Policy::default(), "192.0.2.1:80".parse()?, Instant::now());
+/// let ticket = policy.dial(peer, now).unwrap();
+/// assert_eq!(policy.report(&ticket, now), Verdict::Cooled);
+/// assert!(policy.dial(peer, now).is_err());
+/// assert!(policy.dial(peer, now + Duration::from_secs(5)).is_ok());
+/// # Ok::<(), std::net::AddrParseError>(())
+/// ```
+#[derive(Clone)]
+pub struct Policy(Arc<Mutex<State>>);
+
+struct State {
+    mode: Mode,
+    cooldown: Duration,
+    generation: u64,
+    /// When each peer last failed.
+    failed: HashMap<SocketAddr, Instant>,
+}
+
+impl State {
+    fn cooldown_left(&self, peer: SocketAddr, now: Instant) -> Option<Duration> {
+        let since = now.saturating_duration_since(*self.failed.get(&peer)?);
+        self.cooldown.checked_sub(since).filter(|left| !left.is_zero())
+    }
+
+    fn ticket(&self, peer: Option<SocketAddr>) -> Result<Ticket, FallbackReason> {
+        let Self { mode, generation, .. } = *self;
+        match mode {
+            Mode::TcpOnly => Err(FallbackReason::TcpOnly),
+            _ => Ok(Ticket { peer, mode, generation, is_spent: AtomicBool::new(false) }),
+        }
+    }
+
+    fn cool(&mut self, peer: SocketAddr, now: Instant) {
+        let is_full = |failed: &HashMap<_, _>| failed.len() > Policy::MAX_PEERS;
+        let latest = self.failed.entry(peer).or_insert(now);
+        *latest = now.max(*latest);
+        if is_full(&self.failed) {
+            self.failed.retain(|_, at| now.saturating_duration_since(*at) < self.cooldown);
+        }
+        if is_full(&self.failed) {
+            let others = self.failed.iter().filter(|(other, _)| **other != peer);
+            if let Some((&oldest, _)) = others.min_by_key(|(_, at)| **at) {
+                self.failed.remove(&oldest);
+            }
+        }
+    }
+}
+
+impl Policy {
+    /// How long a peer cools down unless [`set_cooldown`](Self::set_cooldown) says otherwise.
+    pub const DEFAULT_COOLDOWN: Duration = Duration::from_secs(5);
+
+    /// The most peers that are remembered. Beyond it, the one that failed longest ago is forgotten.
+    pub const MAX_PEERS: usize = 4096;
+
+    /// A policy with no peer cooling down.
+    pub fn new(mode: Mode) -> Self {
+        let (cooldown, failed) = (Self::DEFAULT_COOLDOWN, HashMap::new());
+        Self(Arc::new(Mutex::new(State { mode, cooldown, generation: 0, failed })))
+    }
+
+    /// The mode.
+    pub fn mode(&self) -> Mode {
+        lock(&self.0).mode
+    }
+
+    /// Changes the mode for new connections. That ends every cooldown, and voids the reports of the
+    /// connections that exist. Setting the mode that is in force does nothing.
+    pub fn set_mode(&self, mode: Mode) {
+        let mut state = lock(&self.0);
+        if std::mem::replace(&mut state.mode, mode) != mode {
+            state.generation += 1;
+            state.failed = HashMap::new();
+        }
+    }
+
+    /// How long a peer cools down.
+    pub fn cooldown(&self) -> Duration {
+        lock(&self.0).cooldown
+    }
+
+    /// Changes how long peers cool down, counted from their last failure.
+    pub fn set_cooldown(&self, cooldown: Duration) {
+        lock(&self.0).cooldown = cooldown;
+    }
+
+    /// How much longer new connections to `peer` will use TCP, if they do now.
+    pub fn cooldown_left(&self, peer: SocketAddr, now: Instant) -> Option<Duration> {
+        lock(&self.0).cooldown_left(canonical(peer), now)
+    }
+
+    /// Decides about a new connection to `peer`: a ticket for RDMA, or the reason to use TCP.
+    pub fn dial(&self, peer: SocketAddr, now: Instant) -> Result<Ticket, FallbackReason> {
+        let (state, peer) = (lock(&self.0), canonical(peer));
+        match state.cooldown_left(peer, now) {
+            Some(_) => Err(FallbackReason::CoolingDown),
+            None => state.ticket(Some(peer)),
+        }
+    }
+
+    /// Decides about a connection that a peer dialled. Its failure cools nobody here: the dialling
+    /// end sees that failure too, and one client must not put its whole host on TCP.
+    pub fn accept(&self) -> Result<Ticket, FallbackReason> {
+        lock(&self.0).ticket(None)
+    }
+
+    /// Reports that the connection with `ticket` has failed.
+    pub fn report(&self, ticket: &Ticket, now: Instant) -> Verdict {
+        if ticket.is_spent.swap(true, Ordering::Relaxed) {
+            return Verdict::Repeated;
+        }
+        let mut state = lock(&self.0);
+        match ticket.peer {
+            _ if ticket.generation != state.generation => Verdict::Stale,
+            Some(peer) if state.mode == Mode::Auto => {
+                state.cool(peer, now);
+                Verdict::Cooled
+            }
+            _ => Verdict::Noted,
+        }
+    }
+}
+
+/// An IPv4 peer is the same peer when a dual-stack socket names it.
+fn canonical(mut peer: SocketAddr) -> SocketAddr {
+    peer.set_ip(peer.ip().to_canonical());
+    peer
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self::new(Mode::Auto)
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = lock(&self.0);
+        f.debug_struct("Policy")
+            .field("mode", &state.mode)
+            .field("cooldown", &state.cooldown)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,79 @@
+//! What connections share.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::{Config, ConfigError, Counter, Failure, Policy, Stats, Ticket, Verdict};
+
+/// A [`Config`], a [`Policy`], [`Stats`], and the devices, queues and buffers that connections share.
+///
+/// Make one and clone it. It opens a device when a connection first needs it, and closes it once
+/// every clone and every connection is gone.
+#[derive(Clone)]
+pub struct Transport(Arc<Shared>);
+
+struct Shared {
+    config: Config,
+    policy: Policy,
+    stats: Stats,
+}
+
+impl Transport {
+    /// A transport with a policy of its own. It fails if a setting is out of range.
+    pub fn new(config: Config) -> Result<Self, ConfigError> {
+        let policy = Policy::new(config.mode);
+        policy.set_cooldown(config.cooldown);
+        Self::with_policy(config, policy)
+    }
+
+    /// A transport with the settings of [`Config::from_env`].
+    pub fn from_env() -> Result<Self, ConfigError> {
+        Self::new(Config::from_env()?)
+    }
+
+    /// A transport that shares `policy`, whose mode and cooldown overrule those of `config`.
+    pub fn with_policy(config: Config, policy: Policy) -> Result<Self, ConfigError> {
+        config.check()?;
+        let stats = Stats::new(config.histograms);
+        Ok(Self(Arc::new(Shared { config, policy, stats })))
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// Its policy, whose mode can be changed at any time.
+    pub fn policy(&self) -> &Policy {
+        &self.0.policy
+    }
+
+    /// Its counters and histograms.
+    pub fn stats(&self) -> &Stats {
+        &self.0.stats
+    }
+
+    /// Tells the policy of a connection's failure, and counts and logs it unless that was done before.
+    pub(crate) fn report(&self, ticket: &Ticket, failure: Failure, cause: &dyn fmt::Display) {
+        let verdict = self.policy().report(ticket, now());
+        match verdict {
+            Verdict::Repeated => return,
+            Verdict::Stale => self.stats().count(Counter::StaleReports),
+            Verdict::Noted | Verdict::Cooled => self.stats().count(failure.into()),
+        }
+        self.stats().add(Counter::Cooldowns, (verdict == Verdict::Cooled).into());
+        tracing::warn!(?failure, ?verdict, %cause, "an RDMA connection failed");
+    }
+}
+
+/// tokio's clock, which a test can pause and advance.
+pub(crate) fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transport").field("policy", self.policy()).finish_non_exhaustive()
+    }
+}

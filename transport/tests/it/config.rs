@@ -1,0 +1,78 @@
+//! Settings as text.
+
+use std::time::Duration;
+
+use rdma_transport::{Config, Fabric, Mode, Transport};
+
+#[test]
+fn variables_mean_what_the_methods_do() {
+    let variables = [
+        ("MODE", "RDMA_ONLY"),
+        ("COOLDOWN", "1500ms"),
+        ("HISTOGRAMS", "on"),
+        ("FABRICS", "efa, verbs,tcp,efa"),
+        ("DEVICES", "mlx5_1,mlx5_0"),
+        ("GID_INDEX", "3"),
+        ("GID", "192.0.2.1"),
+        ("TRAFFIC_CLASS", "106"),
+        ("SERVICE_LEVEL", "3"),
+        ("PRIORITY", "6"),
+        ("RETRY_COUNT", "5"),
+        ("RNR_RETRY", "4"),
+        ("MESSAGE_SIZE", "8K"),
+        ("WINDOW", "1 MiB"),
+        ("TP_TYPE", "rtp"),
+        ("EID_INDEX", "2"),
+        ("EFA_FABRIC", "efa-direct"),
+        ("PORT", ""),
+    ];
+    let variables = variables.map(|(name, value)| (format!("RDMA_TRANSPORT_{name}"), value));
+    let read = Config::new().with_variables(variables.into_iter().chain([("HOME".into(), "/")]));
+    let built = Config::new()
+        .mode(Mode::RdmaOnly)
+        .cooldown(Duration::from_millis(1500))
+        .histograms(true)
+        .fabrics([Fabric::Efa, Fabric::Verbs])
+        .devices(["mlx5_1", "mlx5_0"])
+        .gid_index(3)
+        .gid([192, 0, 2, 1].into())
+        .traffic_class(106)
+        .service_level(3)
+        .priority(6)
+        .retry_count(5)
+        .rnr_retry(4)
+        .message_size(8192)
+        .window(1 << 20)
+        .urma_options(urma::ContextOptions::new().tp_type(urma::TpType::Rtp).eid_index(2))
+        .efa_discovery(efa::Discovery::new().fabric(efa::Fabric::Direct));
+    assert_eq!(format!("{:?}", read.unwrap()), format!("{built:?}"));
+
+    let transport = Transport::new(built).unwrap();
+    assert_eq!(transport.policy().mode(), Mode::RdmaOnly);
+    assert_eq!(transport.policy().cooldown(), Duration::from_millis(1500));
+}
+
+#[test]
+fn a_bad_variable_is_named() {
+    let cases = [
+        ("MOED", "auto", "there is no such setting"),
+        ("MODE", "fast", "\"fast\" is not one of auto, connect-only, tcp-only, rdma-only"),
+        ("COOLDOWN", "5", "\"5\" is not a time like 250ms or 5s"),
+        ("WINDOW", "99999999999999999M", "is not a size"),
+        ("TRAFFIC_CLASS", "256", "cannot read \"256\""),
+    ];
+    for (name, value, problem) in cases {
+        let name = format!("RDMA_TRANSPORT_{name}");
+        let error = Config::new().with_variables([(&name, value)]).unwrap_err().to_string();
+        assert!(error.starts_with(&name) && error.contains(problem), "{error}");
+    }
+}
+
+#[test]
+fn a_value_out_of_range_is_an_error_and_not_a_fallback() {
+    let problem = |config| Transport::new(config).unwrap_err().to_string();
+    assert_eq!(problem(Config::new().service_level(16)), "service_level: 16 is not from 0 to 15");
+    assert!(problem(Config::new().message_size(40)).starts_with("message_size: 40 bytes"));
+    assert!(problem(Config::new().keepalive_timeout(Duration::MAX)).starts_with("keepalive_t"));
+    assert!(problem(Config::new().handshake_timeout(Duration::ZERO)).starts_with("handshake_t"));
+}
