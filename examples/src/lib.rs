@@ -1,1 +1,13 @@
-//! Example programs.
+//! What the examples share: their command lines, their choice of device, and a TCP side channel.
+
+#![forbid(unsafe_code)]
+
+mod channel;
+mod cli;
+mod devices;
+mod latency;
+
+pub use channel::{Channel, Role};
+pub use cli::{Arguments, Fabric, Result, Selection, run};
+pub use devices::{Chosen, Devices};
+pub use latency::Latencies;

@@ -1,0 +1,114 @@
+//! The TCP connection over which two ends exchange their descriptors.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use crate::Result;
+
+const MAX_MESSAGE_LEN: usize = u16::MAX as usize;
+/// How long a client waits for its server to start, and either end for the other's message.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Which ends of an example run in this process.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Role {
+    /// Both, on two threads.
+    #[default]
+    Both,
+    /// The server.
+    Listen(SocketAddr),
+    /// The client.
+    Connect(SocketAddr),
+}
+
+impl Role {
+    /// Resolves `HOST:PORT`.
+    pub fn address(text: &str) -> Result<SocketAddr> {
+        let mut found = text.to_socket_addrs().map_err(|error| format!("{text}: {error}"))?;
+        Ok(found.next().ok_or_else(|| format!("{text} has no address"))?)
+    }
+
+    /// Opens the server's end, the client's end, or both.
+    pub fn open(self) -> Result<(Option<Channel>, Option<Channel>)> {
+        let accept = |listener: TcpListener| Channel::new(listener.accept()?.0).map(Some);
+        Ok(match self {
+            Self::Both => {
+                let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+                let client = Channel::connect(listener.local_addr()?)?;
+                (accept(listener)?, Some(client))
+            }
+            Self::Listen(address) => {
+                let listener =
+                    TcpListener::bind(address).map_err(|error| format!("{address}: {error}"))?;
+                println!("listening on {}", listener.local_addr()?);
+                (accept(listener)?, None)
+            }
+            Self::Connect(address) => (None, Some(Channel::connect(address)?)),
+        })
+    }
+}
+
+/// One end of a connection that carries messages of up to 65,535 bytes.
+#[derive(Debug)]
+pub struct Channel(TcpStream);
+
+impl Channel {
+    fn new(stream: TcpStream) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Ok(Self(stream))
+    }
+
+    fn connect(address: SocketAddr) -> Result<Self> {
+        let start = Instant::now();
+        loop {
+            match TcpStream::connect(address) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::ConnectionRefused
+                        && start.elapsed() < PATIENCE / 6 =>
+                {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                connected => {
+                    return Self::new(connected.map_err(|error| format!("{address}: {error}"))?);
+                }
+            }
+        }
+    }
+
+    /// The server's port, and whether the other end is on this host.
+    pub fn meeting_place(&self, is_server: bool) -> Result<(u16, bool)> {
+        let (ours, theirs) = (self.0.local_addr()?, self.0.peer_addr()?);
+        let is_local = theirs.ip().is_loopback() || theirs.ip() == ours.ip();
+        Ok((if is_server { ours.port() } else { theirs.port() }, is_local))
+    }
+
+    /// Gives the other end `ours`, and waits for its own.
+    pub fn swap(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
+        if ours.len() > MAX_MESSAGE_LEN {
+            return Err("the message is too long for the side channel".into());
+        }
+        let mut exchange = || -> io::Result<Vec<u8>> {
+            self.0.write_all(&[&(ours.len() as u16).to_be_bytes(), ours].concat())?;
+            let mut len = [0; 2];
+            self.0.read_exact(&mut len)?;
+            let mut theirs = vec![0; u16::from_be_bytes(len).into()];
+            self.0.read_exact(&mut theirs).map(|()| theirs)
+        };
+        Ok(exchange().map_err(|error| format!("the other end has gone: {error}"))?)
+    }
+
+    /// Waits until the other end has come this far too.
+    pub fn meet(&mut self) -> Result {
+        self.swap(&[]).map(drop)
+    }
+
+    /// Whether the other end has sent a message or hung up.
+    pub fn has_news(&self) -> Result<bool> {
+        self.0.set_nonblocking(true)?;
+        let peeked = self.0.peek(&mut [0]);
+        self.0.set_nonblocking(false)?;
+        Ok(!peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))
+    }
+}

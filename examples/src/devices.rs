@@ -1,0 +1,129 @@
+//! Choosing a device: the system's where there is one, and otherwise the mock's.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use verbs_core::ErrorKind;
+
+use crate::{Channel, Fabric, Result, Selection};
+
+/// Finds devices. Declare it before them: a mock is checked for leaks when it is dropped.
+#[derive(Debug)]
+pub struct Devices {
+    selection: Selection,
+    /// Where a mock meets the other process's, if there is one and it is on this host.
+    folder: Option<PathBuf>,
+    has_remote_peer: bool,
+    mock: OnceLock<rdma_mock::Fabric>,
+}
+
+/// A device, and where it came from in words.
+#[derive(Debug)]
+pub struct Chosen<D> {
+    /// The device.
+    pub device: D,
+    /// Its name, and whose it is.
+    pub description: String,
+}
+
+impl Devices {
+    /// For ends that are all in this process.
+    pub fn new(selection: Selection) -> Self {
+        Self { selection, folder: None, has_remote_peer: false, mock: OnceLock::new() }
+    }
+
+    /// For an end whose peer is the process at the other end of `channel`.
+    pub fn with_peer(selection: Selection, channel: &Channel, is_server: bool) -> Result<Self> {
+        let (port, is_local) = channel.meeting_place(is_server)?;
+        let folder = std::env::temp_dir().join(format!("rdma-example-{port}"));
+        Ok(Self { folder: Some(folder), has_remote_peer: !is_local, ..Self::new(selection) })
+    }
+
+    /// The fabrics that the selection leaves.
+    pub fn fabrics(&self) -> Result<Vec<Fabric>> {
+        let Selection { fabric, device, provider, .. } = &self.selection;
+        match (fabric, provider, device) {
+            (Some(fabric), ..) => Ok(vec![*fabric]),
+            (None, Some(_), _) => Ok(vec![Fabric::Efa]),
+            (None, None, None) => Ok(Fabric::ALL.into()),
+            (None, None, Some(name)) => {
+                let found = [self.verbs(0).is_ok(), false, self.efa(0).is_ok()];
+                let fabric = Fabric::ALL.into_iter().zip(found).find(|(_, found)| *found);
+                Ok(vec![fabric.ok_or_else(|| format!("no fabric has a device named {name}"))?.0])
+            }
+        }
+    }
+
+    /// A verbs device. On the mock, each `end` has its own.
+    pub fn verbs(&self, end: usize) -> Result<Chosen<ibverbs::Device>> {
+        let system = || {
+            self.selection
+                .device
+                .as_deref()
+                .map_or_else(ibverbs::Device::first, ibverbs::Device::named)
+        };
+        self.choose(
+            "libibverbs",
+            end,
+            system,
+            |mock| ibverbs::devices_in(&mock.verbs()),
+            |device| device.name(),
+        )
+    }
+
+    /// A libfabric device. On the mock, each `end` has its own.
+    pub fn efa(&self, end: usize) -> Result<Chosen<efa::Device>> {
+        let mut discovery = efa::Discovery::new();
+        if let Some(provider) = &self.selection.provider {
+            discovery = discovery.provider(provider);
+            if !self.has_remote_peer {
+                discovery = discovery.source_address([127, 0, 0, 1].into());
+            }
+        }
+        let discovery = self.selection.device.iter().fold(discovery, |it, name| it.name(name));
+        let system = || discovery.first();
+        let on_mock =
+            |mock: &rdma_mock::Fabric| efa::Discovery::new().library(&mock.efa()).devices();
+        self.choose("libfabric", end, system, on_mock, |device| device.name())
+    }
+
+    fn choose<D>(
+        &self,
+        library: &str,
+        end: usize,
+        system: impl FnOnce() -> verbs_core::Result<D>,
+        on_mock: impl FnOnce(&rdma_mock::Fabric) -> verbs_core::Result<Vec<D>>,
+        name: impl Fn(&D) -> &str,
+    ) -> Result<Chosen<D>> {
+        if !self.selection.mock {
+            let may_fall_back = !self.selection.needs_system() && !self.has_remote_peer;
+            match system() {
+                Ok(device) => {
+                    let description = format!("{} of the system's {library}", name(&device));
+                    return Ok(Chosen { device, description });
+                }
+                Err(error)
+                    if may_fall_back
+                        && matches!(
+                            error.kind(),
+                            ErrorKind::MissingLibrary | ErrorKind::NoDevice
+                        ) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let device =
+            on_mock(self.mock()?)?.into_iter().nth(end).ok_or("the mock lacks that device")?;
+        Ok(Chosen { description: format!("{} of the mock (no hardware)", name(&device)), device })
+    }
+
+    fn mock(&self) -> Result<&rdma_mock::Fabric> {
+        if self.has_remote_peer {
+            return Err("the mock does not reach another host".into());
+        } else if let Some(mock) = self.mock.get() {
+            return Ok(mock);
+        }
+        let builder = rdma_mock::Fabric::builder().watch_buffers(false);
+        let mock = self.folder.iter().fold(builder, rdma_mock::Builder::shared).try_build()?;
+        Ok(self.mock.get_or_init(|| mock))
+    }
+}

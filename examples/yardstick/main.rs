@@ -1,0 +1,67 @@
+//! The loops that `yardstick/count` measures, through the safe API on the system's library.
+//!
+//! One message is a posted 64-byte receive, a posted signalled 64-byte send, and both completions
+//! polled and checked. Sixteen messages are posted, then drained.
+
+#![forbid(unsafe_code)]
+
+mod verbs;
+
+use std::process::ExitCode;
+
+use rdma_examples::{Arguments, Fabric, Result};
+
+const USAGE: &str = "\
+Usage: yardstick [--fabric verbs|urma|efa] LOOP MESSAGES
+
+  single              One post for each request
+  batch               Sixteen messages under one doorbell
+  demux CONNECTIONS   As single, over many connections, each completion finding its state
+  shared CONNECTIONS  As demux, with one shared receive queue
+
+MESSAGES is a multiple of 16. The fabric defaults to $FABRIC, or to verbs.";
+
+const DEPTH: usize = 16;
+const SIZE: usize = 64;
+
+#[derive(Clone, Copy)]
+enum Loop {
+    Single,
+    Batch,
+    Demux { connections: usize, is_shared: bool },
+}
+
+fn main() -> ExitCode {
+    rdma_examples::run(USAGE, yardstick)
+}
+
+fn yardstick(mut arguments: Arguments) -> Result {
+    let mut fabric = std::env::var("FABRIC").map_or(Ok(Fabric::Verbs), |name| name.parse())?;
+    let mut words = Vec::new();
+    while let Some(word) = arguments.next_word()? {
+        match word.as_str() {
+            "--fabric" => fabric = arguments.value()?,
+            _ => words.push(word),
+        }
+    }
+    let (which, messages) = match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["single", messages] => (Loop::Single, messages.parse::<usize>()?),
+        ["batch", messages] => (Loop::Batch, messages.parse()?),
+        [name @ ("demux" | "shared"), connections, messages] => {
+            let connections = connections.parse::<std::num::NonZeroUsize>()?.get();
+            (Loop::Demux { connections, is_shared: *name == "shared" }, messages.parse()?)
+        }
+        _ => return Err("name a loop and a number of messages; try --help".into()),
+    };
+    if !messages.is_multiple_of(DEPTH) {
+        return Err(format!("the number of messages must be a multiple of {DEPTH}").into());
+    }
+    let received = match fabric {
+        Fabric::Verbs => verbs::run(which, messages / DEPTH)?,
+        _ => 0,
+    };
+    if received != messages * SIZE {
+        return Err(format!("{received} bytes came in {messages} messages").into());
+    }
+    Ok(())
+}
