@@ -30,6 +30,8 @@ impl fmt::Debug for Reporter {
 pub(crate) struct Config {
     pub devices: Vec<Device>,
     pub profiles: Vec<Profile>,
+    #[cfg(feature = "urma")]
+    pub urma: crate::UrmaSettings,
     #[cfg(feature = "efa")]
     pub libfabric: crate::libfabric::Settings,
     pub timing: Timing,

@@ -43,16 +43,18 @@ impl Default for Device {
     }
 }
 
-macro_rules! limits {
+/// Builder methods that set the field of their name.
+macro_rules! setters {
     ($($(#[$doc:meta])* $name:ident: $kind:ty;)*) => {$(
         $(#[$doc])*
         #[must_use]
-        pub fn $name(mut self, limit: $kind) -> Self {
-            self.$name = limit;
+        pub fn $name(mut self, value: $kind) -> Self {
+            self.$name = value;
             self
         }
     )*};
 }
+pub(crate) use setters;
 
 impl Device {
     /// A device with generous limits and, unless others are added, one active RoCE port.
@@ -74,7 +76,7 @@ impl Device {
         self
     }
 
-    limits! {
+    setters! {
         /// How many queues of each kind may exist at once (262,144).
         max_queues: u32;
         /// The deepest send or receive queue (32,768).

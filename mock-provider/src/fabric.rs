@@ -17,6 +17,8 @@ use crate::{Builder, Counters, DeviceMemory, Fault, Violation};
 /// was never destroyed. So declare it before everything that uses it.
 pub struct Fabric {
     pub(crate) engine: Arc<Engine>,
+    #[cfg(feature = "urma")]
+    pub(crate) urma: std::sync::OnceLock<urma_sys::Library>,
     #[cfg(feature = "verbs")]
     pub(crate) verbs: std::sync::OnceLock<ibverbs_sys::Library>,
     #[cfg(feature = "verbs")]
@@ -37,6 +39,8 @@ impl Fabric {
     pub(crate) fn start(config: Config, faults: Vec<Fault>) -> io::Result<Self> {
         let fabric = Self {
             engine: Engine::new(config)?,
+            #[cfg(feature = "urma")]
+            urma: Default::default(),
             #[cfg(feature = "verbs")]
             verbs: Default::default(),
             #[cfg(feature = "verbs")]

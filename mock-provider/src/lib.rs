@@ -20,6 +20,8 @@ mod libfabric;
 mod parse;
 mod profile;
 mod status;
+#[cfg(feature = "urma")]
+mod urma;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod violation;
@@ -35,4 +37,6 @@ pub use libfabric::EfaNic;
 pub use parse::ParseError;
 pub use profile::Profile;
 pub use status::Status;
+#[cfg(feature = "urma")]
+pub use urma::UrmaSettings;
 pub use violation::{Rule, Violation};

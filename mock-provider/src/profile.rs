@@ -33,6 +33,16 @@ profiles! {
     Udma = "udma",
     /// URMA on a bonding device.
     UrmaBonding = "urma-bonding",
+    /// liburma 24.12. This and the other releases combine with either URMA device.
+    Urma24_12 = "urma-24.12",
+    /// liburma v25.12.0: shorter device attributes, no descriptor calls, order type zero unresolved.
+    Urma25_12 = "urma-25.12",
+    /// liburma of February 2026: v25.12.0 with today's device attributes.
+    UrmaFebruary2026 = "urma-2026-02",
+    /// liburma v25.12.0.B081, whose attributes and descriptors have layouts of their own.
+    UrmaB081 = "urma-b081",
+    /// liburma of late June 2026: today's symbols, with longer descriptors.
+    UrmaJune2026 = "urma-2026-06",
     /// libfabric's `efa` fabric, where a write under way outlives its region.
     Efa = "efa",
     /// libfabric's `efa-direct` fabric.

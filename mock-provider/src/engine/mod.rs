@@ -21,6 +21,7 @@
 //! `transmit` cuts it into packets. `respond` judges each at the target and gives a verdict, which
 //! `outcome` turns into a retry or a completion. `schedule` decides when each of those happens.
 
+pub(crate) mod arguments;
 mod checker;
 mod completion;
 mod events;
@@ -48,7 +49,7 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-pub(crate) use checker::{report_stray, trace};
+pub(crate) use checker::{print, report_stray, trace};
 pub(crate) use completion::{Completion, CqConfig, CqId};
 pub(crate) use events::{Event, EventKind, EventsId};
 pub(crate) use memory::{Access, Backing, Domain, RegionSpec};

@@ -163,6 +163,12 @@ impl State {
                 .is_some_and(|work| concluded(work))
                 .then(|| queue.flying.pop_front())
                 .flatten()
+        } else if queue.config.completes_in_order {
+            let age = |work: &Work| queue.sequence.wrapping_sub(work.progress.sequence);
+            let all = queue.flying.iter().chain(&queue.stalled).chain(&queue.waiting);
+            let oldest = all.map(|work| age(work)).max();
+            let index = queue.flying.iter().position(|it| concluded(it) && Some(age(it)) == oldest);
+            index.and_then(|index| queue.flying.remove(index))
         } else {
             let start = if hostile { self.schedule.below(queue.flying.len().max(1)) } else { 0 };
             let index = (start..queue.flying.len())
@@ -209,6 +215,12 @@ impl State {
         }
         self.memory.count_users(&work.sges, -1);
         let queue = &mut self.queues[id];
+        if work.request.leads && status != Status::Success {
+            let follower = work.progress.sequence.wrapping_add(1);
+            let follower = queue.waiting.iter_mut().find(|it| it.progress.sequence == follower);
+            follower.into_iter().for_each(|it| it.request.outcome = Some(status));
+            status = Status::Success;
+        }
         let slots = u32::from(!work.request.weightless);
         if queue.config.slots_free_on_poll {
             queue.unreported += slots

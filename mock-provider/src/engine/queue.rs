@@ -99,6 +99,8 @@ pub(crate) struct QueueConfig {
     /// Requests are carried out and complete in order. Otherwise a stalled one is overtaken, and a
     /// hostile fabric shuffles them.
     pub ordered: bool,
+    /// Requests complete in order even if they are not `ordered`.
+    pub completes_in_order: bool,
     pub retry: Retry,
     /// A missing peer gives [`Status::PeerGone`] at once, instead of a timeout.
     pub learns_of_absence: bool,
@@ -162,6 +164,7 @@ impl QueueConfig {
             peer: None,
             reliable: true,
             ordered: true,
+            completes_in_order: false,
             retry: Retry {
                 timeout: Some(Duration::from_millis(64)),
                 count: Some(7),

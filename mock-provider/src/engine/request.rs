@@ -84,6 +84,8 @@ pub(crate) struct Request {
     pub completes_early: bool,
     /// Takes no slot: it is one part of the request that follows.
     pub weightless: bool,
+    /// Never completes by itself: if it fails, the fenced request that follows fails in its place.
+    pub leads: bool,
     /// Ends with this status in its turn, instead of being carried out.
     pub outcome: Option<Status>,
 }

@@ -7,6 +7,7 @@ use std::ptr::{null, null_mut};
 use ibverbs_sys::*;
 
 use super::{Model, address, cq, cq_ex, created, events, memory, minus_one, post, qp, query, srq};
+use crate::engine::arguments::fill_text;
 use crate::engine::{
     Engine, EventsId, Handle, Object, Owner, Result, State, enter, enter_infallible, trampolines,
 };
@@ -50,10 +51,6 @@ pub(crate) fn outer(context: *mut ibv_context) -> *const verbs_context {
     } else {
         context.wrapping_byte_sub(offset_of!(verbs_context, context)).cast()
     }
-}
-
-pub(super) fn fill_text<const N: usize>(field: &mut [c_char; N], text: &str) {
-    field[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
 }
 
 pub(super) fn node_guid(device: usize) -> u64 {

@@ -27,6 +27,7 @@ use ibverbs_sys::{Functions, Library, errno, ibv_qp};
 pub(crate) use context::outer;
 
 use crate::builder::Config;
+use crate::engine::arguments::{argument, require, room_for};
 use crate::engine::{Engine, Handle, Object, Result, State};
 use crate::{Fabric, Profile};
 
@@ -123,22 +124,4 @@ fn status(result: Result<()>) -> c_int {
 /// The convention of the oldest calls: -1, and `errno`.
 fn minus_one(result: Result<c_int>) -> c_int {
     result.inspect_err(|&error| errno::set(error)).unwrap_or(-1)
-}
-
-/// `EINVAL` unless the arguments are valid.
-#[inline]
-fn require(valid: bool) -> Result<()> {
-    if valid { Ok(()) } else { Err(libc::EINVAL) }
-}
-
-/// Checks that a device can make one more object of a type.
-fn room_for<T: Object>(state: &State, device: usize, limit: u32) -> Result<()> {
-    state.usable(device)?;
-    if state.population::<T>(device) < limit { Ok(()) } else { Err(libc::ENOMEM) }
-}
-
-/// An argument that the real library dereferences without a check.
-#[inline]
-unsafe fn argument<'a, T>(state: &mut State, pointer: *mut T) -> Result<&'a mut T> {
-    pointer.as_mut().ok_or_else(|| state.crash("an argument is null"))
 }

@@ -5,10 +5,11 @@ use std::mem::offset_of;
 
 use ibverbs_sys::*;
 
-use super::context::{Context, fill_text, node_guid, outer};
+use super::context::{Context, node_guid, outer};
 use super::{Model, argument, minus_one, require, status};
 use crate::Port;
 use crate::device::Gid;
+use crate::engine::arguments::fill_text;
 use crate::engine::{Handle, Result, State, enter, os};
 
 pub(super) const MAX_HANDLES: u32 = 1 << 24;

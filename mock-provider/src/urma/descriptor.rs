@@ -1,0 +1,150 @@
+//! The blobs that describe jetties and segments, and their bonding extensions.
+
+use urma_sys::bonding::*;
+use urma_sys::*;
+
+use super::jetty::Jetty;
+use super::segment::Segment;
+use super::{Abi, enter, given, status};
+use crate::engine::arguments::require;
+use crate::engine::{Handle, Object, Result, State, enter_infallible};
+
+const RECORD_LEN: usize = 48;
+const EXTENSION_OFFSET: usize = RECORD_LEN + size_of::<u32>();
+/// The members of a bonding device.
+const PATHS: usize = 2;
+
+struct Blob;
+
+impl Object for Blob {
+    type C = [u64; (EXTENSION_OFFSET + SEGMENT_EXTENSION_LEN).div_ceil(8)];
+    const KIND: &'static str = "descriptor";
+}
+
+/// Makes a blob of a record and, unless it is empty, an extension. Gives its start and length.
+unsafe fn export<T>(
+    state: &mut State,
+    device: usize,
+    record: T,
+    extension: &[u8],
+) -> (*mut T, u32) {
+    let start = state.adopt(device, &[], [0; _], Blob).c().cast::<u8>();
+    start.cast::<T>().write(record);
+    start.add(RECORD_LEN).cast::<u32>().write(extension.len() as u32);
+    start.add(EXTENSION_OFFSET).copy_from(extension.as_ptr(), extension.len());
+    let length = if extension.is_empty() { RECORD_LEN } else { EXTENSION_OFFSET + extension.len() };
+    (start.cast(), length as u32)
+}
+
+fn jetty_extension_len(locals: usize, targets: usize) -> usize {
+    JETTY_EXTENSION_HEADER_LEN + locals + targets * JETTY_EXTENSION_TARGET_LEN
+}
+
+fn jetty_extension(is_multipath: bool) -> Vec<u8> {
+    use std::mem::offset_of;
+    use urma_bond_jetty_ext_v0_t as Header;
+    let mut bytes = vec![0; jetty_extension_len(PATHS, PATHS)];
+    bytes[offset_of!(Header, mask)] = (BONDP_RJETTY_EXT_MASK_MULTI_PATH
+        | BONDP_RJETTY_EXT_MASK_LOCAL_CTX
+        | BONDP_RJETTY_EXT_MASK_TARGET_CTX) as u8;
+    bytes[offset_of!(Header, is_multipath)] = is_multipath.into();
+    bytes[offset_of!(Header, local_ctx_cnt)] = PATHS as u8;
+    bytes[offset_of!(Header, target_ctx_cnt)] = PATHS as u8;
+    for path in 0..PATHS {
+        bytes[offset_of!(Header, data) + path] = path as u8;
+        bytes[offset_of!(Header, data) + PATHS + path * JETTY_EXTENSION_TARGET_LEN] = path as u8;
+    }
+    bytes
+}
+
+pub(super) unsafe extern "C" fn urma_get_rjetty(
+    jetty: *mut urma_jetty_t,
+    blob: *mut *mut urma_rjetty_t,
+    length: *mut u32,
+) -> urma_status_t {
+    status(enter("urma_get_rjetty", jetty, |state, jetty: Handle<Jetty>| {
+        let (blob, length, context) = (given(blob)?, given(length)?, jetty.sender.context);
+        context.read_device(state);
+        let extension = context.model.is_bonding.then(|| jetty_extension(context.is_multipath));
+        // The TP type stays zero, which means RTP.
+        let record = urma_rjetty_t {
+            jetty_id: (*jetty.c()).jetty_id,
+            trans_mode: jetty.sender.config.trans_mode,
+            policy: jetty.group.map_or(URMA_JETTY_GRP_POLICY_RR, |group| (*group.c()).cfg.policy),
+            type_: URMA_JETTY,
+            flag: urma_import_jetty_flag_t::NONE
+                .with_order_type(jetty.sender.config.flag.order_type())
+                .with_token_policy(jetty.jfr.config.flag.token_policy())
+                .with_has_user_info(extension.is_some().into()),
+            ..Default::default()
+        };
+        (*blob, *length) =
+            export(state, jetty.owner().device(), record, &extension.unwrap_or_default());
+        if context.model.abi == Abi::June2026 {
+            *length += 32;
+        }
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn urma_get_seg_ctx(
+    segment: *mut urma_target_seg_t,
+    blob: *mut *mut urma_seg_t,
+    length: *mut u32,
+) -> urma_status_t {
+    status(enter("urma_get_seg_ctx", segment, |state, segment: Handle<Segment>| {
+        let (blob, length, is_bonding) =
+            (given(blob)?, given(length)?, segment.context.model.is_bonding);
+        segment.context.read_device(state);
+        let mut record = (*segment.c()).seg;
+        record.attr = record.attr.with_has_user_info(is_bonding.into());
+        let extension = if is_bonding { &[0; SEGMENT_EXTENSION_LEN][..] } else { &[] };
+        (*blob, *length) = export(state, segment.owner().device(), record, extension);
+        Ok(())
+    }))
+}
+
+unsafe fn put<T>(call: &'static str, blob: *mut T) {
+    if !blob.is_null() {
+        enter_infallible(call, blob.cast(), |state, blob: Handle<Blob>| state.retire(blob.owner()));
+    }
+}
+
+pub(super) unsafe extern "C" fn urma_put_rjetty(blob: *mut urma_rjetty_t) {
+    put("urma_put_rjetty", blob);
+}
+
+pub(super) unsafe extern "C" fn urma_put_seg_ctx(blob: *mut urma_seg_t) {
+    put("urma_put_seg_ctx", blob);
+}
+
+/// The length that a blob claims for its extension. Import has no other.
+unsafe fn claimed_len<T>(state: &mut State, blob: *mut T) -> Result<usize> {
+    if !blob.is_aligned() {
+        return Err(state.crash("the descriptor is not aligned to 8 bytes"));
+    }
+    Ok(blob.byte_add(RECORD_LEN).cast::<u32>().read() as usize)
+}
+
+/// What bonding does with a jetty's descriptor.
+pub(super) unsafe fn check_jetty(state: &mut State, blob: *mut urma_rjetty_t) -> Result<()> {
+    let flag = blob.read_unaligned().flag;
+    if flag.has_drv_ext() == 1 {
+        return Err(state.crash("has_drv_ext makes bonding follow a pointer beyond the descriptor"));
+    } else if flag.has_user_info() == 0 {
+        return Ok(());
+    }
+    let length = claimed_len(state, blob)?;
+    require(length >= JETTY_EXTENSION_HEADER_LEN)?;
+    let header =
+        blob.byte_add(EXTENSION_OFFSET).cast::<urma_bond_jetty_ext_v0_t>().read_unaligned();
+    let (locals, targets) = (header.local_ctx_cnt as usize, header.target_ctx_cnt as usize);
+    require(locals.max(targets) <= URMA_UBAGG_DEV_MAX_NUM)?;
+    require(length >= jetty_extension_len(locals, targets))
+}
+
+/// What bonding does with a segment's descriptor.
+pub(super) unsafe fn check_segment(state: &mut State, blob: *mut urma_seg_t) -> Result<()> {
+    let is_bare = blob.read_unaligned().attr.has_user_info() == 0;
+    require(is_bare || claimed_len(state, blob)? >= SEGMENT_EXTENSION_LEN)
+}

@@ -1,0 +1,184 @@
+//! Initialisation, and finding devices.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::null_mut;
+
+use rdma_sys_support::errno;
+use urma_sys::*;
+
+use super::address::Eid;
+use super::context::Context;
+use super::settings::device_name;
+use super::{attributes, created, enter, given, status};
+use crate::Rule;
+use crate::engine::arguments::{fill_text, require};
+use crate::engine::{Engine, Handle, Map, Object, Result, Set, State, trampolines};
+
+pub(super) struct Device;
+
+impl Object for Device {
+    type C = urma_device_t;
+    const KIND: &'static str = "device";
+    const MUST_BE_DESTROYED: bool = false;
+}
+
+#[derive(Default)]
+struct Devices {
+    is_initialised: bool,
+    listed: Map<usize, Handle<Device>>,
+    unplugged: Set<usize>,
+}
+
+pub(super) fn plug(state: &mut State, device: usize, plugged: bool) {
+    let unplugged = &mut state.face::<Devices>().unplugged;
+    let _changed = if plugged { unplugged.remove(&device) } else { unplugged.insert(device) };
+}
+
+/// The index of a device, unless it has gone.
+pub(super) fn present(state: &mut State, device: Handle<Device>) -> Result<usize> {
+    let index = device.owner().device();
+    if state.face::<Devices>().unplugged.contains(&index) { Err(libc::ENODEV) } else { Ok(index) }
+}
+
+/// Frees the devices that have vanished, even under a context, and gives the others.
+fn scan(state: &mut State) -> Result<Vec<Handle<Device>>> {
+    if !state.face::<Devices>().is_initialised {
+        state.violation(
+            Rule::Hang,
+            None,
+            "before urma_init, it spins on a lock that was never made",
+        );
+        return Err(libc::EINVAL);
+    }
+    let mut found = Vec::new();
+    for index in 0..state.config.devices.len() {
+        let devices = state.face::<Devices>();
+        if devices.unplugged.contains(&index) {
+            devices.listed.remove(&index).inspect(|device| state.retire(device.owner()));
+        } else if let Some(&device) = devices.listed.get(&index) {
+            found.push(device);
+        } else {
+            let name = device_name(&state.config, index);
+            let mut record = urma_device_t { type_: URMA_TRANSPORT_UB, ..Default::default() };
+            fill_text(&mut record.name, &name);
+            fill_text(&mut record.path, &format!("/dev/uburma/{name}"));
+            let device = state.adopt(index, &[], record, Device);
+            state.face::<Devices>().listed.insert(index, device);
+            found.push(device);
+        }
+    }
+    Ok(found)
+}
+
+trampolines! {
+    pub(super) fn urma_init(settings: *mut urma_init_attr_t) -> urma_status_t = initialise;
+    pub(super) fn urma_uninit() -> urma_status_t = uninitialise;
+    pub(super) fn urma_get_device_list(count: *mut c_int) -> *mut *mut urma_device_t = list;
+    pub(super) fn urma_get_device_by_name(name: *mut c_char) -> *mut urma_device_t = find_by_name;
+    pub(super) fn urma_get_device_by_eid(
+        eid: urma_eid_t, kind: urma_transport_type_t,
+    ) -> *mut urma_device_t = find_by_eid;
+}
+
+fn initialise(engine: &Engine, _: *mut urma_init_attr_t) -> urma_status_t {
+    status(engine.call("urma_init", |state| {
+        let again = std::mem::replace(&mut state.face::<Devices>().is_initialised, true);
+        if again { Err(libc::EEXIST) } else { Ok(()) }
+    }))
+}
+
+fn uninitialise(engine: &Engine) -> urma_status_t {
+    status(engine.call("urma_uninit", |state| {
+        if let Some(&context) = state.all::<Context>().first() {
+            state.violation(Rule::DestroyOrder, context, "its device and provider are gone now");
+        }
+        let devices = state.face::<Devices>();
+        devices.is_initialised = false;
+        std::mem::take(&mut devices.listed).into_values().for_each(|it| state.retire(it.owner()));
+        Ok(())
+    }))
+}
+
+/// Copies a list to the C heap, and gives its length through `count`.
+unsafe fn export<T, N: From<u16>>(list: Result<Vec<T>>, count: *mut N) -> *mut T {
+    let array = list.and_then(|list| {
+        let array = libc::calloc(list.len(), size_of::<T>()).cast::<T>();
+        require(!array.is_null()).or(Err(libc::ENOMEM))?;
+        array.copy_from(list.as_ptr(), list.len());
+        Ok((array, list.len() as u16))
+    });
+    let (array, length) = array.inspect_err(|&error| errno::set(error)).unwrap_or((null_mut(), 0));
+    count.as_mut().into_iter().for_each(|count| *count = length.into());
+    array
+}
+
+unsafe fn list(engine: &Engine, count: *mut c_int) -> *mut *mut urma_device_t {
+    let list = engine.call("urma_get_device_list", |state| {
+        given(count)?;
+        let devices: Vec<_> = scan(state)?.into_iter().map(Handle::c).collect();
+        if devices.is_empty() { Err(libc::ENODEV) } else { Ok(devices) }
+    });
+    export(list, count)
+}
+
+pub(super) unsafe extern "C" fn urma_free_device_list(list: *mut *mut urma_device_t) {
+    libc::free(list.cast());
+}
+
+unsafe fn find_by_name(engine: &Engine, name: *mut c_char) -> *mut urma_device_t {
+    created(|| {
+        engine.call("urma_get_device_by_name", |state| {
+            let name = CStr::from_ptr(given(name)?);
+            let has_it = |it: &Handle<Device>| CStr::from_ptr((*it.c()).name.as_ptr()) == name;
+            scan(state)?.into_iter().find(has_it).ok_or(libc::ENODEV)
+        })
+    })
+}
+
+fn find_by_eid(
+    engine: &Engine,
+    eid: urma_eid_t,
+    kind: urma_transport_type_t,
+) -> *mut urma_device_t {
+    created(|| {
+        engine.call("urma_get_device_by_eid", |state| {
+            let eid = Eid::from_raw(eid).filter(|_| kind == URMA_TRANSPORT_UB);
+            let has_it = |it: &Handle<Device>| {
+                eid.is_some_and(|eid| it.owner().device() == eid.device.into())
+            };
+            scan(state)?.into_iter().find(has_it).ok_or(libc::ENODEV)
+        })
+    })
+}
+
+pub(super) unsafe extern "C" fn urma_get_eid_list(
+    device: *mut urma_device_t,
+    count: *mut u32,
+) -> *mut urma_eid_info_t {
+    let list = enter("urma_get_eid_list", device, |state, device| {
+        given(count)?;
+        let describe = |eid: Eid| urma_eid_info_t { eid: eid.to_raw(), eid_index: eid.index() };
+        Ok(Eid::all(present(state, device)?).map(describe).into())
+    });
+    export(list, count)
+}
+
+pub(super) unsafe extern "C" fn urma_free_eid_list(list: *mut urma_eid_info_t) {
+    libc::free(list.cast());
+}
+
+pub(super) unsafe extern "C" fn urma_query_device(
+    device: *mut urma_device_t,
+    to: *mut urma_device_attr_t,
+) -> urma_status_t {
+    status(enter("urma_query_device", device, |state, device| {
+        require(!to.is_null())?;
+        let index = present(state, device).or(Err(libc::EIO))?;
+        attributes::write(state, index, to);
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn urma_get_uasid(uasid: *mut u32) -> urma_status_t {
+    status(given(uasid).map(|uasid| *uasid = 0))
+}

@@ -1,0 +1,188 @@
+//! Completion events and asynchronous events.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rdma_sys_support::errno;
+use urma_sys::*;
+
+use super::address::JFR_ID_OFFSET;
+use super::context::Context;
+use super::jetty::{Group, Jetty, Jfs};
+use super::jfc::{Jfc, Jfce};
+use super::jfr::Jfr;
+use super::{count, enter, given, status};
+use crate::Rule;
+use crate::engine::arguments::require;
+use crate::engine::{Event, EventKind, Handle, Object, Owner, State, enter_infallible};
+
+const MOST_EVENTS_PER_WAIT: usize = 16;
+
+unsafe fn blocks(fd: RawFd) -> bool {
+    libc::fcntl(fd, libc::F_GETFL) & libc::O_NONBLOCK == 0
+}
+
+pub(super) unsafe extern "C" fn urma_rearm_jfc(
+    jfc: *mut urma_jfc_t,
+    solicited_only: bool,
+) -> urma_status_t {
+    status(enter("urma_rearm_jfc", jfc, |state, jfc: Handle<Jfc>| {
+        require(jfc.has_channel || !jfc.context.model.is_bonding)?;
+        if jfc.sequence_lag == 0 {
+            state.arm(jfc.cq, solicited_only);
+        } else {
+            let detail = "the device ignores it unless each event had an urma_ack_jfc call first";
+            state.violation(Rule::Hang, jfc, detail);
+        }
+        Ok(())
+    }))
+}
+
+pub(super) unsafe extern "C" fn urma_wait_jfc(
+    jfce: *mut urma_jfce_t,
+    room: u32,
+    timeout: c_int,
+    to: *mut *mut urma_jfc_t,
+) -> c_int {
+    let source = enter("urma_wait_jfc", jfce, |state, jfce: Handle<Jfce>| {
+        require(room > 0 && !to.is_null())?;
+        let is_bonding = jfce.context.model.is_bonding;
+        Ok((jfce.owner().engine(), jfce.events, state.events_fd(jfce.events), is_bonding))
+    });
+    count(source.and_then(|(engine, events, fd, is_bonding)| {
+        let gives_up = timeout < 0 && !is_bonding && !blocks(fd);
+        let limit =
+            u64::try_from(timeout).ok().or(gives_up.then_some(0)).map(Duration::from_millis);
+        loop {
+            if !engine.await_event(events, limit)? {
+                return if gives_up { Err(libc::EAGAIN) } else { Ok(0) };
+            }
+            let taken = engine.with(|state| {
+                let mut taken = 0;
+                while taken < MOST_EVENTS_PER_WAIT.min(room as usize) && state.has_events(events) {
+                    let object = state.take_event(events).and_then(|event| event.object);
+                    let Some(mut jfc) = object.and_then(Owner::cast::<Jfc>) else { break };
+                    // Bonding acknowledges by itself.
+                    if !is_bonding {
+                        jfc.owner().owe_acknowledgement();
+                        jfc.sequence_lag += 1;
+                    }
+                    to.add(taken).write(jfc.c());
+                    taken += 1;
+                }
+                taken
+            });
+            if taken > 0 || limit.is_some() {
+                return Ok(taken);
+            }
+        }
+    }))
+}
+
+pub(super) unsafe extern "C" fn urma_ack_jfc(
+    jfcs: *mut *mut urma_jfc_t,
+    counts: *mut u32,
+    length: u32,
+) {
+    let length = if jfcs.is_null() || counts.is_null() { 0 } else { length as usize };
+    for (jfc, count) in (0..length).map(|index| (*jfcs.add(index), *counts.add(index))) {
+        if jfc.is_null() || count == 0 {
+            continue;
+        }
+        enter_infallible("urma_ack_jfc", jfc, |state, mut jfc: Handle<Jfc>| {
+            if !jfc.context.model.is_bonding {
+                jfc.sequence_lag -= 1;
+                state.acknowledge(jfc.owner(), count);
+            }
+        });
+    }
+}
+
+/// Whether an event names an object, and not a number.
+fn names_an_object(kind: urma_async_event_type_t) -> bool {
+    kind.0 <= URMA_EVENT_JETTY_GRP_ERR.0
+}
+
+pub(super) fn raise(state: &mut State, device: usize, kind: urma_async_event_type_t, number: u32) {
+    let queue = |number| state.find_queue(number).map(|id| state.queues[id].config.owner);
+    let object = match kind {
+        URMA_EVENT_JFC_ERR => {
+            state.all::<Jfc>().into_iter().map(Handle::owner).find(|jfc| jfc.serial() == number)
+        }
+        URMA_EVENT_JFR_ERR | URMA_EVENT_JFR_LIMIT => queue(number.wrapping_add(JFR_ID_OFFSET)),
+        _ => queue(number).filter(|_| names_an_object(kind)),
+    };
+    for context in state.all::<Context>() {
+        let concerned = object.map_or(!names_an_object(kind), |it| it.depends_on(context.owner()));
+        if concerned && context.owner().device() == device {
+            let event = EventKind::Other(u64::from(kind.0) << 32 | u64::from(number));
+            state.raise(Some(context.events), event, object);
+        }
+    }
+}
+
+/// Fills in an event, unless liburma consumes it.
+fn deliver(event: Event, context: *mut urma_context_t) -> Option<urma_async_event_t> {
+    let (event_type, number) = match event.kind {
+        EventKind::CqOverrun => (URMA_EVENT_JFC_ERR, 0),
+        EventKind::ReceiveLimit => (URMA_EVENT_JFR_LIMIT, 0),
+        EventKind::PortUp(port) => (URMA_EVENT_PORT_ACTIVE, u32::from(port) - 1),
+        EventKind::PortDown(port) => (URMA_EVENT_PORT_DOWN, u32::from(port) - 1),
+        EventKind::Other(bits) => (urma_async_event_type_t((bits >> 32) as u32), bits as u32),
+        _ => (URMA_EVENT_DEV_FATAL, 0),
+    };
+    let mut record = urma_async_event_t { urma_ctx: context, event_type, ..Default::default() };
+    match event.object {
+        // The pointers share their place, and so do the numbers.
+        Some(object) => {
+            object.owe_acknowledgement();
+            record.element.jfc = object.c().cast();
+        }
+        None => record.element.port_id = number,
+    }
+    (!matches!(event_type, URMA_EVENT_ELR_ERR | URMA_EVENT_ELR_DONE)).then_some(record)
+}
+
+pub(super) unsafe extern "C" fn urma_get_async_event(
+    context: *mut urma_context_t,
+    to: *mut urma_async_event_t,
+) -> urma_status_t {
+    let source = enter("urma_get_async_event", context, |state, context: Handle<Context>| {
+        given(to)?;
+        // Bonding never blocks.
+        if context.model.is_bonding && !state.has_events(context.events) {
+            return Err(libc::EAGAIN);
+        }
+        Ok((context.owner().engine(), context.events))
+    });
+    let before = errno::get();
+    let accept = |_: &mut State, event| deliver(event, context);
+    match source.and_then(|(engine, events)| engine.read_event(events, accept)) {
+        Ok(Some(record)) => {
+            *to = record;
+            URMA_SUCCESS
+        }
+        Err(libc::EINVAL) => URMA_EINVAL,
+        outcome => {
+            errno::set(outcome.err().unwrap_or(before));
+            URMA_FAIL
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn urma_ack_async_event(event: *mut urma_async_event_t) {
+    unsafe fn acknowledge<T: Object>(event: &urma_async_event_t) {
+        let once = |state: &mut State, object: Handle<T>| state.acknowledge(object.owner(), 1);
+        enter_infallible("urma_ack_async_event", event.element.jfc.cast(), once);
+    }
+    let Some(event) = event.as_ref() else { return };
+    match event.event_type {
+        URMA_EVENT_JFC_ERR => acknowledge::<Jfc>(event),
+        URMA_EVENT_JFS_ERR => acknowledge::<Jfs>(event),
+        URMA_EVENT_JFR_ERR | URMA_EVENT_JFR_LIMIT => acknowledge::<Jfr>(event),
+        URMA_EVENT_JETTY_ERR | URMA_EVENT_JETTY_LIMIT => acknowledge::<Jetty>(event),
+        URMA_EVENT_JETTY_GRP_ERR => acknowledge::<Group>(event),
+        _ => {}
+    }
+}

@@ -1,0 +1,190 @@
+//! Creating and deleting jetties, send queues and groups.
+
+use urma_sys::*;
+
+use super::context::Context;
+use super::jfr::Jfr;
+use super::overlap::Section;
+use super::sender::{SendSide, Sender};
+use super::target::Target;
+use super::{Blocking, created, delete_and_wait, enter, given, transport};
+use crate::Rule;
+use crate::engine::arguments::require;
+use crate::engine::{Handle, Object, QueueId, QueueState, State};
+
+pub(super) struct Jetty {
+    pub sender: SendSide,
+    pub jfr: Handle<Jfr>,
+    pub group: Option<Handle<Group>>,
+    pub bound: Option<Handle<Target>>,
+}
+
+impl Object for Jetty {
+    type C = urma_jetty_t;
+    const KIND: &'static str = "jetty";
+}
+
+pub(super) struct Jfs {
+    pub sender: SendSide,
+}
+
+impl Object for Jfs {
+    type C = urma_jfs_t;
+    const KIND: &'static str = "jfs";
+}
+
+pub(super) struct Group {
+    context: Handle<Context>,
+    queue: QueueId,
+}
+
+impl Object for Group {
+    type C = urma_jetty_grp_t;
+    const KIND: &'static str = "jetty_grp";
+}
+
+impl Handle<Group> {
+    unsafe fn admits(self, jfr: &urma_jfr_cfg_t) -> bool {
+        let urma_jetty_grp_t { cfg, jetty_cnt, .. } = &*self.c();
+        jfr.trans_mode == URMA_TM_RM
+            && (*jetty_cnt as usize) < URMA_MAX_JETTY_IN_JETTY_GRP
+            && jfr.token_value.token == cfg.token_value.token
+            && jfr.flag.token_policy() == cfg.flag.token_policy()
+    }
+
+    unsafe fn change_members(self, state: &mut State, change: impl FnOnce(&mut Vec<QueueId>)) {
+        let members = &mut state.queues[self.queue].config.members;
+        change(members);
+        (*self.c()).jetty_cnt = members.len() as u32;
+    }
+}
+
+pub(super) unsafe extern "C" fn urma_create_jetty(
+    context: *mut urma_context_t,
+    config: *mut urma_jetty_cfg_t,
+) -> *mut urma_jetty_t {
+    let create = |state: &mut State, context: Handle<Context>| {
+        let config = given(config)?;
+        require(config.flag.share_jfr() == URMA_SHARE_JFR)?;
+        let sender = SendSide::new(state, context, &mut config.jfs_cfg)?;
+        let (jfr, sends) = (context.child::<Jfr>(state, config.recv.shared.jfr)?, sender.config);
+        require(sends.trans_mode == jfr.config.trans_mode)?;
+        require(sends.flag.order_type() == jfr.config.flag.order_type())?;
+        let group = (!config.jetty_grp.is_null())
+            .then(|| context.child::<Group>(state, config.jetty_grp))
+            .transpose()?;
+        require(group.is_none_or(|group| group.admits(&jfr.config)))?;
+        let device = context.room_for::<Jetty>(state, context.caps.max_jetty)?;
+        if ![std::ptr::null_mut(), jfr.jfc.c()].contains(&config.recv.shared.jfc) {
+            let detail = "deleting its jetty leaves records in a shared.jfc other than its own";
+            state.violation(Rule::LostWork, jfr, detail);
+        }
+        let record = urma_jetty_t {
+            urma_ctx: context.c(),
+            jetty_cfg: *config,
+            urma_jetty_opt: urma_jetty_opt_t { is_actived: true, ..Default::default() },
+            ..Default::default()
+        };
+        let parents = [context.owner(), sender.jfc.owner(), jfr.owner()];
+        let jetty =
+            state.adopt(device, &parents, record, Jetty { sender, jfr, group, bound: None });
+        (*jetty.c()).jetty_id = Sender::from(jetty).start(state)?;
+        let queue = &mut state.queues[jetty.sender.queue].config;
+        jfr.feed(queue);
+        // Nothing says that an unbound RC jetty answers.
+        queue.connected = sends.trans_mode == URMA_TM_RC && context.model.is_strict;
+        if let Some(group) = group {
+            state.add_parent(jetty.owner(), group.owner());
+            group.change_members(state, |members| members.push(jetty.sender.queue));
+        }
+        Ok(jetty)
+    };
+    created(|| enter("urma_create_jetty", context, create))
+}
+
+pub(super) unsafe extern "C" fn urma_delete_jetty(jetty: *mut urma_jetty_t) -> urma_status_t {
+    let section = Section::delete(jetty);
+    delete_and_wait("urma_delete_jetty", jetty, |state, jetty: Handle<Jetty>| {
+        section.check(state, jetty.owner());
+        jetty.sender.context.read_device(state);
+        if jetty.bound.is_some() {
+            if !state.failed_a_destruction() {
+                state.violation(Rule::DestroyOrder, jetty, "it is still bound");
+            }
+            return Err(libc::EPERM);
+        }
+        if let Some(group) = jetty.group {
+            group.change_members(state, |members| members.retain(|&it| it != jetty.sender.queue));
+        }
+        Sender::from(jetty).stop(state);
+        Ok(Blocking::unless((*jetty.c()).jetty_cfg.flag.non_blocking()))
+    })
+}
+
+pub(super) unsafe extern "C" fn urma_create_jfs(
+    context: *mut urma_context_t,
+    config: *mut urma_jfs_cfg_t,
+) -> *mut urma_jfs_t {
+    let create = |state: &mut State, context: Handle<Context>| {
+        let sender = SendSide::new(state, context, given(config)?)?;
+        require(sender.config.trans_mode != URMA_TM_RC)?;
+        let device = context.room_for::<Jfs>(state, context.caps.max_jfs)?;
+        let record = urma_jfs_t {
+            urma_ctx: context.c(),
+            jfs_cfg: sender.config,
+            urma_jfs_opt: urma_jfs_opt_t { is_actived: true, ..Default::default() },
+            ..Default::default()
+        };
+        let jfs =
+            state.adopt(device, &[context.owner(), sender.jfc.owner()], record, Jfs { sender });
+        (*jfs.c()).jfs_id = Sender::from(jfs).start(state)?;
+        // It answers nobody.
+        state.queues[jfs.sender.queue].config.connected = true;
+        Ok(jfs)
+    };
+    created(|| enter("urma_create_jfs", context, create))
+}
+
+pub(super) unsafe extern "C" fn urma_delete_jfs(jfs: *mut urma_jfs_t) -> urma_status_t {
+    let section = Section::delete(jfs);
+    delete_and_wait("urma_delete_jfs", jfs, |state, jfs: Handle<Jfs>| {
+        section.check(state, jfs.owner());
+        jfs.sender.context.read_device(state);
+        Sender::from(jfs).stop(state);
+        Ok(Blocking::unless(jfs.sender.config.flag.non_blocking()))
+    })
+}
+
+pub(super) unsafe extern "C" fn urma_create_jetty_grp(
+    context: *mut urma_context_t,
+    config: *mut urma_jetty_grp_cfg_t,
+) -> *mut urma_jetty_grp_t {
+    let create = |state: &mut State, context: Handle<Context>| {
+        let cfg = *given(config)?;
+        require(!context.model.is_bonding && cfg.policy == URMA_JETTY_GRP_POLICY_HASH_HINT)?;
+        let device = context.room_for::<Group>(state, context.caps.max_jetty_grp)?;
+        let record = urma_jetty_grp_t { urma_ctx: context.c(), cfg, ..Default::default() };
+        let private = Group { context, queue: QueueId::default() };
+        let mut group = state.adopt(device, &[context.owner()], record, private);
+        let owner = group.owner();
+        let queue = || transport::queue_config(owner, context, URMA_TM_RM);
+        group.queue =
+            context.eid.create_queue(state, queue).inspect_err(|_| state.retire(owner))?;
+        // Only its members answer.
+        state.set_state(group.queue, QueueState::Idle);
+        (*group.c()).jetty_grp_id = context.eid.id(state.queues[group.queue].number());
+        Ok(group)
+    };
+    created(|| enter("urma_create_jetty_grp", context, create))
+}
+
+pub(super) unsafe extern "C" fn urma_delete_jetty_grp(
+    group: *mut urma_jetty_grp_t,
+) -> urma_status_t {
+    delete_and_wait("urma_delete_jetty_grp", group, |state, group: Handle<Group>| {
+        state.ensure_unused(group.owner()).or(Err(libc::EPERM))?;
+        state.destroy_queue(group.queue);
+        state.withdraw_events(Some(group.context.events), group.owner());
+        Ok(Blocking::Yes)
+    })
+}

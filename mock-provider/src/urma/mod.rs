@@ -1,0 +1,165 @@
+//! The liburma face: the core library's checks, over the udma or the bonding provider.
+//!
+//! | liburma | Engine |
+//! |---|---|
+//! | Context | a domain, and the device's event queue |
+//! | JFC, JFCE | a completion queue, an event queue |
+//! | Jetty, JFS | a queue, and a ring of its unretired requests (`sender`) |
+//! | JFR | a receive queue, and a queue for the messages that name it directly |
+//! | Token id | the alias of its segments' regions |
+
+// Every C function here has the contract of its namesake: its pointers are valid or null, and its
+// handles came from this library. That one argument covers the `unsafe` in their bodies.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+mod address;
+mod attributes;
+mod context;
+mod descriptor;
+mod device;
+mod drain;
+mod events;
+mod jetty;
+mod jfc;
+mod jfr;
+mod log;
+mod overlap;
+mod poll;
+mod post;
+mod request;
+mod segment;
+mod sender;
+mod settings;
+mod table;
+mod target;
+mod transport;
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rdma_sys_support::errno;
+use urma_sys::{Library, URMA_FAIL, urma_async_event_type_t, urma_status_t};
+
+pub use settings::UrmaSettings;
+use settings::{Abi, Model};
+
+use crate::engine::{self, Engine, Errno, Handle, Object, Owner, Result, State};
+use crate::{Fabric, Rule};
+
+/// A failure that leaves `errno` as it was.
+const SILENT: Errno = 0;
+
+impl Fabric {
+    /// A liburma whose devices are this fabric's: `udma0`, `udma1` and so on, or `bonding_dev_0` and
+    /// so on with [`Profile::UrmaBonding`](crate::Profile).
+    ///
+    /// Each has a port's EID at index 0, and at index 2 a primary EID, which carries CTP only.
+    pub fn urma(&self) -> Library {
+        self.urma.get_or_init(|| library(self.engine.clone())).clone()
+    }
+
+    /// Unplugs a URMA device, or plugs it in again. liburma frees an unplugged one at its next scan.
+    pub fn plug_urma_device(&self, device: usize, plugged: bool) {
+        self.engine.with(|state| device::plug(state, device, plugged));
+    }
+
+    /// Gives the contexts of a URMA device an asynchronous event, and changes nothing else.
+    /// `number` is the id of the queue or group, or the port, or the EID's index.
+    pub fn raise_urma_event(&self, device: usize, kind: urma_async_event_type_t, number: u32) {
+        self.engine.with(|state| events::raise(state, device, kind, number));
+    }
+}
+
+pub(crate) fn library(engine: Arc<Engine>) -> Library {
+    let functions = table::functions(&engine);
+    // SAFETY: each function behaves as its namesake while the engine lives.
+    unsafe { Library::from_functions(functions, engine) }.expect("every required function is there")
+}
+
+/// [`engine::enter`], with failures logged as liburma logs them.
+#[inline]
+unsafe fn enter<T: Object, R>(
+    name: &'static str,
+    pointer: *const T::C,
+    body: impl FnOnce(&mut State, Handle<T>) -> Result<R>,
+) -> Result<R> {
+    // Unlike libibverbs, liburma checks its first argument.
+    if pointer.is_null() {
+        return Err(libc::EINVAL);
+    }
+    engine::enter(name, pointer, body).inspect_err(|&error| log::failure(name, error))
+}
+
+/// The convention of calls that make an object: null, and mostly `errno`.
+fn created<T: Object, C>(call: impl FnOnce() -> Result<Handle<T>>) -> *mut C {
+    let before = errno::get();
+    call().map_or_else(
+        |error| {
+            errno::set(if error == SILENT { before } else { error });
+            null_mut()
+        },
+        |handle| handle.c().cast(),
+    )
+}
+
+/// The convention of most calls: a positive `errno`, or `URMA_FAIL` for what the kernel refused.
+#[inline]
+fn status(result: Result<()>) -> urma_status_t {
+    match result {
+        Ok(()) => 0,
+        Err(libc::EIO | libc::EBUSY | SILENT) => URMA_FAIL,
+        Err(error) => error,
+    }
+}
+
+/// The convention of polling and waiting: a count, or -1.
+#[inline]
+fn count(result: Result<usize>) -> c_int {
+    result.inspect_err(|&error| errno::set(error)).map_or(-1, |count| count as c_int)
+}
+
+/// An argument that liburma checks for null.
+unsafe fn given<'a, T>(pointer: *mut T) -> Result<&'a mut T> {
+    pointer.as_mut().ok_or(libc::EINVAL)
+}
+
+/// Deletes an object that can have events. The call blocks until the fetched ones are acknowledged,
+/// unless the object was made `non_blocking`: it then fails with the object gone.
+unsafe fn delete_and_wait<T: Object>(
+    name: &'static str,
+    pointer: *mut T::C,
+    release: impl FnOnce(&mut State, Handle<T>) -> Result<Blocking>,
+) -> urma_status_t {
+    let owing = enter(name, pointer, |state, object: Handle<T>| {
+        let (blocking, owner) = (release(state, object)?, object.owner());
+        if owner.unacknowledged() > 0 && blocking == Blocking::Yes {
+            return Ok(Some(owner));
+        }
+        state.retire(owner);
+        if owner.unacknowledged() > 0 {
+            let detail = "it is non_blocking, so the deletion fails with the kernel's object gone";
+            state.violation(Rule::UnacknowledgedEvent, owner, detail);
+            return Err(libc::EIO);
+        }
+        Ok(None)
+    });
+    status(owing.map(|owing: Option<Owner>| {
+        if let Some(owner) = owing {
+            owner.await_acknowledgements(name);
+            owner.engine().lock().retire(owner);
+        }
+    }))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Blocking {
+    Yes,
+    No,
+}
+
+impl Blocking {
+    fn unless(non_blocking: u32) -> Self {
+        if non_blocking == 0 { Self::Yes } else { Self::No }
+    }
+}
