@@ -1,8 +1,7 @@
 //! liburma's return conventions, converted in one place.
 
-use std::ptr::NonNull;
-
 use rdma_sys_support::errno;
+pub(crate) use verbs_core::provider::{Raw, within};
 
 use crate::{Error, ErrorKind, Result, sys};
 
@@ -28,43 +27,5 @@ pub(crate) fn failure(call: &'static str, status: sys::urma_status_t) -> Error {
 /// For calls that give null, and only sometimes set `errno`.
 pub(crate) fn pointer<T>(call: &'static str, make: impl FnOnce() -> *mut T) -> Result<Raw<T>> {
     let (pointer, errno) = errno::capture(make);
-    NonNull::new(pointer).map(Raw).ok_or_else(|| Error::os(call, errno))
-}
-
-/// A liburma handle. Its owner decides which calls may overlap.
-#[derive(Debug)]
-pub(crate) struct Raw<T>(NonNull<T>);
-
-// SAFETY: no liburma handle is tied to a thread, and using the pointer is unsafe in itself.
-unsafe impl<T> Send for Raw<T> {}
-// SAFETY: as for `Send`.
-unsafe impl<T> Sync for Raw<T> {}
-
-impl<T> Raw<T> {
-    #[inline]
-    pub fn get(self) -> *mut T {
-        self.0.as_ptr()
-    }
-}
-
-impl<T> Clone for Raw<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for Raw<T> {}
-
-/// Checks a setting against what the device allows.
-pub(crate) fn within(
-    call: &'static str,
-    name: &str,
-    value: u32,
-    allowed: std::ops::RangeInclusive<u32>,
-) -> Result<()> {
-    if allowed.contains(&value) {
-        return Ok(());
-    }
-    let (least, most) = allowed.into_inner();
-    Err(Error::invalid(call, format!("{name} is {value}, and must be from {least} to {most}")))
+    Raw::new(pointer).ok_or_else(|| Error::os(call, errno))
 }

@@ -1,0 +1,183 @@
+//! Two connected ends on a mock fabric.
+
+use std::time::Duration;
+
+use rdma_mock::{Builder, Fabric, Profile};
+use urma::{
+    Access, Buffer, Completion, CompletionQueue, Connectionless, Context, ContextOptions, Device,
+    ErrorKind, ExposedMemory, Jetty, JettyBuilder, JettyDescriptor, Pool, Rc, RegionDescriptor,
+    RemoteRegion, Result, Rm, Target,
+};
+
+/// Only a test that is failing waits this long.
+pub const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+pub const BUFFERS: usize = 64;
+
+pub fn with_profile(profile: Profile) -> Builder {
+    Fabric::builder().profile(profile)
+}
+
+/// Runs a test on every device and supported release, and on hostile fabrics.
+pub fn everywhere(test: impl Fn(&Fabric)) {
+    use Profile::*;
+    for profile in [Strict, Udma, UrmaBonding, Urma25_12, UrmaFebruary2026] {
+        println!("on {profile}");
+        test(&with_profile(profile).build());
+    }
+    hostile(test);
+}
+
+pub fn hostile(test: impl Fn(&Fabric)) {
+    (0..8).for_each(|seed| test(&Fabric::builder().hostile(seed).build()));
+}
+
+pub fn device(fabric: &Fabric, index: usize) -> Device {
+    urma::devices_in(&fabric.urma()).unwrap().swap_remove(index)
+}
+
+/// What a program has on one device.
+pub struct Host {
+    pub context: Context,
+    pub cq: CompletionQueue,
+    pub pool: Pool,
+}
+
+impl Host {
+    pub fn new(fabric: &Fabric, index: usize) -> Self {
+        Self::with(fabric, index, &ContextOptions::new())
+    }
+
+    pub fn with(fabric: &Fabric, index: usize, options: &ContextOptions) -> Self {
+        let context = device(fabric, index).open_with(options).unwrap();
+        let cq = CompletionQueue::builder(&context, 2048).events(true).build().unwrap();
+        Self { pool: Pool::new(&context, BUFFERS, 8192).unwrap(), cq, context }
+    }
+
+    pub fn builder(&self) -> JettyBuilder {
+        Jetty::builder(&self.cq).send_depth(16).recv_depth(16)
+    }
+
+    pub fn empty(&self) -> Buffer {
+        self.pool.take().unwrap()
+    }
+
+    pub fn holding(&self, bytes: &[u8]) -> Buffer {
+        self.pool.take_copy(bytes).unwrap()
+    }
+
+    /// Imports a descriptor that went through its bytes.
+    pub fn import<M: Connectionless>(&self, descriptor: &JettyDescriptor) -> Target<M> {
+        let descriptor = JettyDescriptor::from_bytes(&descriptor.to_bytes()).unwrap();
+        self.context.import_target(&descriptor).unwrap()
+    }
+
+    /// Exposes 4096 bytes here, and imports them at `peer`.
+    pub fn expose(&self, peer: &Self, access: Access) -> (ExposedMemory, RemoteRegion) {
+        let memory = ExposedMemory::new(&self.context, 4096, access).unwrap();
+        let bytes = self.context.describe(&memory).unwrap().to_bytes();
+        (
+            memory,
+            peer.context.import_region(&RegionDescriptor::from_bytes(&bytes).unwrap()).unwrap(),
+        )
+    }
+
+    pub fn next(&mut self) -> Completion {
+        self.cq.wait(PATIENCE).unwrap().next().expect("a completion comes")
+    }
+
+    pub fn take(&mut self, count: usize) -> Vec<Completion> {
+        (0..count).map(|_| self.next()).collect()
+    }
+
+    /// The next completion, which must be a success.
+    #[track_caller]
+    pub fn success(&mut self) -> Completion {
+        let completion = self.next();
+        completion.result().unwrap();
+        completion
+    }
+
+    /// Why the next completion failed.
+    #[track_caller]
+    pub fn failure(&mut self) -> ErrorKind {
+        kind(self.next().result())
+    }
+
+    pub fn ready(&mut self) -> Vec<Completion> {
+        self.cq.poll().unwrap().collect()
+    }
+
+    pub fn has_every_buffer(&self) -> bool {
+        self.pool.available() == BUFFERS
+    }
+}
+
+/// An RM jetty on each of two hosts.
+pub struct Pair {
+    pub sender: Jetty<Rm>,
+    pub receiver: Jetty<Rm>,
+    /// The receiver, as `a` imported it.
+    pub target: Target<Rm>,
+    pub a: Host,
+    pub b: Host,
+}
+
+impl Pair {
+    pub fn new(fabric: &Fabric) -> Self {
+        Self::with(fabric, &ContextOptions::new(), |builder| builder)
+    }
+
+    pub fn with(
+        fabric: &Fabric,
+        options: &ContextOptions,
+        adjust: impl Fn(JettyBuilder) -> JettyBuilder,
+    ) -> Self {
+        let [a, b] = [0, 1].map(|index| Host::with(fabric, index, options));
+        let [sender, receiver] = [&a, &b].map(|host| adjust(host.builder()).build().unwrap());
+        Self { target: a.import(&receiver.descriptor().unwrap()), sender, receiver, a, b }
+    }
+
+    pub fn offer(&mut self, tag: u64) {
+        self.receiver.post_recv(self.b.empty(), tag).unwrap();
+    }
+
+    pub fn send(&mut self, bytes: &[u8], tag: u64) {
+        self.sender.post_send(&self.target, self.a.holding(bytes), tag).unwrap();
+    }
+
+    /// Shows that the pair still works.
+    #[track_caller]
+    pub fn exchange(&mut self) {
+        self.offer(98);
+        self.send(b"still here", 99);
+        assert_eq!(self.a.success().tag(), 99);
+        assert_eq!(bytes(&self.b.success()), b"still here");
+    }
+}
+
+/// Two RC jetties that are bound to each other.
+pub fn bound(a: &Host, b: &Host) -> [Jetty<Rc>; 2] {
+    let [one, other] = [a, b].map(|host| host.builder().build_rc().unwrap());
+    let (to_one, to_other) = (one.descriptor().unwrap(), other.descriptor().unwrap());
+    [one.bind(&to_other).unwrap(), other.bind(&to_one).unwrap()]
+}
+
+pub fn bytes(completion: &Completion) -> &[u8] {
+    completion.buffer().expect("it has one buffer")
+}
+
+pub fn tags(completions: &[Completion]) -> Vec<u64> {
+    completions.iter().map(Completion::tag).collect()
+}
+
+pub fn contents<const N: usize>(memory: &ExposedMemory, offset: usize) -> [u8; N] {
+    let mut bytes = [0; N];
+    memory.read_at(offset, &mut bytes).unwrap();
+    bytes
+}
+
+/// Why a call failed.
+#[track_caller]
+pub fn kind<T, E: Into<urma::Error>>(result: Result<T, E>) -> ErrorKind {
+    result.err().expect("it fails").into().kind()
+}
