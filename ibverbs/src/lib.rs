@@ -33,9 +33,11 @@
 //! | `ibv_mw` | [`MemoryWindow`], and a [`Loan`] while it is bound |
 //! | `ibv_ah` | [`AddressHandle`], and a [`Peer`] with a queue pair's number |
 //! | A remote address and `rkey` | [`RemoteRegion`] |
+//! | librdmacm | [`cm`] |
 
 mod attributes;
 mod call;
+pub mod cm;
 mod completion;
 mod context;
 mod datagram;

@@ -32,7 +32,7 @@ impl Address {
 }
 
 /// How packets travel to a peer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 #[doc(alias = "ibv_ah_attr")]
 pub struct Path {

@@ -3,7 +3,6 @@
 use std::ptr::NonNull;
 
 /// A non-null handle of a library whose objects are tied to no thread.
-#[derive(Debug)]
 pub struct Raw<T>(NonNull<T>);
 
 // SAFETY: it is only an address, and each use of it is unsafe in itself.
@@ -21,6 +20,12 @@ impl<T> Raw<T> {
     #[inline(always)]
     pub fn get(self) -> *mut T {
         self.0.as_ptr()
+    }
+}
+
+impl<T> std::fmt::Debug for Raw<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
     }
 }
 

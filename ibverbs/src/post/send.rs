@@ -2,12 +2,13 @@
 
 use std::mem::ManuallyDrop;
 
-use verbs_core::provider::{AnyOperand, DomainId, InOrder, Span, Staged, WorkQueue};
+use verbs_core::provider::{AnyOperand, DomainId, InOrder, Registered, Span, Staged, WorkQueue};
 
 use super::{Pending, PostFn, Poster, SendOptions, Work, point};
 use crate::call::Raw;
+use crate::domain::Region;
 use crate::sys::{self, ibv_send_flags as Flags, ibv_send_wr};
-use crate::{Error, ErrorKind, Refused, Result};
+use crate::{Access, Error, ErrorKind, Payload, Refused, Result};
 
 /// What a send queue allows.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +19,7 @@ pub(crate) struct Limits {
     /// How many reads and atomics may be under way, once it is connected.
     pub read_depth: u8,
     pub has_atomics: bool,
+    pub is_iwarp: bool,
     pub is_reliable: bool,
     pub domain: DomainId,
 }
@@ -29,6 +31,35 @@ impl Limits {
             0 => Err(Error::invalid("post", "the connection allows no reads or atomics")
                 .with_cure("give both queue pairs a read depth above zero")),
             _ => Ok(()),
+        }
+    }
+}
+
+/// iWARP answers a read with a write, which fails the connection unless the sink takes remote writes.
+#[cold]
+fn open_sink<P: AnyOperand>(sink: P, domain: DomainId) -> Result<P, Refused<P>> {
+    let is_open = |piece: &Payload| match piece {
+        Payload::None => true,
+        Payload::Range(range) => range
+            .registration::<Region>("post", domain)
+            .is_ok_and(|region| region.access.contains(Access::REMOTE_WRITE)),
+        _ => false,
+    };
+    let payload = sink.into();
+    let allowed = match &payload {
+        Payload::List(pieces) => pieces.iter().all(is_open),
+        one => is_open(one),
+    };
+    match P::from_payload(payload) {
+        Some(sink) if allowed => Ok(sink),
+        sink => {
+            let error = Error::new(
+                ErrorKind::LocalAccess,
+                "post",
+                "on iWARP, a read's sink must allow remote writes",
+            )
+            .with_cure("read into a range of ExposedMemory that has Access::REMOTE_WRITE");
+            Err(Refused::new(error, sink))
         }
     }
 }
@@ -74,6 +105,9 @@ impl SendPoster {
         limits: &Limits,
     ) -> Result<Staged, Refused<P>> {
         match work.check(tag, options, limits) {
+            Ok(request) if limits.is_iwarp && matches!(work, Work::Read(_)) => {
+                self.requests.stage(open_sink(operand, limits.domain)?, request)
+            }
             Ok(request) => self.requests.stage(operand, request),
             Err(error) => Err(Refused::new(error, Some(operand))),
         }

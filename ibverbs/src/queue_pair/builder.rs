@@ -232,6 +232,7 @@ impl QueuePairBuilder {
             read_pieces: context.attributes().max_read_pieces as usize,
             read_depth: 0,
             has_atomics: context.attributes().atomics,
+            is_iwarp: context.device().is_iwarp(),
             is_reliable: T::KIND == TransportKind::Rc,
             domain,
         };

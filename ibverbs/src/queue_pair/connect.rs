@@ -85,7 +85,16 @@ impl ConnectOptions {
         self
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn names_a_path(&self) -> bool {
+        self.path != Path::new() || self.alternate.is_some()
+    }
+
+    pub(crate) fn set_timers(&self, attributes: &mut sys::ibv_qp_attr) {
+        (attributes.timeout, attributes.retry_cnt) = (self.timeout, self.retry_count);
+        (attributes.rnr_retry, attributes.min_rnr_timer) = (self.rnr_retry, self.min_rnr_timer);
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
         within(CALL, "the timeout", self.timeout.into(), 0..=31)?;
         within(CALL, "retry_count", self.retry_count.into(), 0..=7)?;
         within(CALL, "rnr_retry", self.rnr_retry.into(), 0..=7)?;
@@ -126,7 +135,8 @@ impl<T: Connected> QueuePair<T, Init> {
                 ErrorKind::Unsupported,
                 CALL,
                 "iWARP connects only through rdma_cm",
-            ));
+            )
+            .with_cure("use the `cm` module"));
         }
         peer.expect(T::KIND)?;
         options.check()?;

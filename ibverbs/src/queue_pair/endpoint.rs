@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use verbs_core::provider::{Connection, Route, leak};
 
+use super::Breaker;
 use crate::call::{Raw, status};
 use crate::domain::remote_flags;
 use crate::event::Watch;
@@ -21,6 +22,7 @@ pub(crate) struct Handle {
     number: u32,
     /// A destroy has been tried.
     is_spent: bool,
+    breaker: Option<Breaker>,
     pub shared: Option<SharedReceiveQueueHandle>,
     /// For its sends and for its receives.
     pub queues: [CompletionQueueHandle; 2],
@@ -39,11 +41,23 @@ impl Handle {
     ) -> Self {
         // SAFETY: passed on from the caller.
         let number = unsafe { (*raw.get()).qp_num };
-        Self { raw, number, is_spent: false, shared, queues, domain }
+        Self { raw, number, is_spent: false, breaker: None, shared, queues, domain }
     }
 
     pub fn number(&self) -> u32 {
         self.number
+    }
+
+    /// A way to fail it from elsewhere, until it is reset or destroyed.
+    pub fn breaker(&mut self) -> Breaker {
+        // SAFETY: `end` disarms it.
+        self.breaker
+            .get_or_insert_with(|| unsafe { Breaker::new(self.raw, self.domain.library()) })
+            .clone()
+    }
+
+    pub(super) fn disarm(&mut self) {
+        self.breaker.take().into_iter().for_each(Breaker::disarm);
     }
 
     /// Destroys it. If that fails, its parents are leaked.
@@ -55,6 +69,7 @@ impl Handle {
     }
 
     fn end(&mut self) -> Result<()> {
+        self.disarm();
         self.is_spent = true;
         // SAFETY: this is the only destroy, and every event that was read has been acknowledged.
         status("ibv_destroy_qp", || unsafe { self.domain.library().ibv_destroy_qp(self.raw.get()) })
@@ -96,7 +111,7 @@ pub(crate) struct Endpoint {
     pub connection: Connection,
     pub local: Local,
     /// It has been ready to receive since it was last reset.
-    pub(super) has_received: bool,
+    pub has_received: bool,
     /// The multicast groups that it is attached to.
     pub groups: Vec<Address>,
     pub loans: Loans,

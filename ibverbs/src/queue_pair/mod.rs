@@ -1,5 +1,6 @@
 //! Queue pairs.
 
+mod breaker;
 mod builder;
 mod connect;
 mod descriptor;
@@ -12,6 +13,7 @@ use std::marker::PhantomData;
 
 use verbs_core::provider::InOrder;
 
+pub(crate) use breaker::Breaker;
 pub use builder::QueuePairBuilder;
 pub use connect::ConnectOptions;
 pub(crate) use descriptor::MAX_NUMBER;

@@ -119,6 +119,7 @@ impl Core {
             return Err(Error::invalid(call, "it needs each completion queue of the queue pair"));
         }
         let (id, endpoint) = (self.endpoint.connection.id(), &mut self.endpoint);
+        endpoint.handle.disarm();
         match endpoint.stop_taking_shared() {
             Some(until) => {
                 let drained = Arc::new(OnceLock::new());

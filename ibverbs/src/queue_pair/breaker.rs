@@ -1,0 +1,44 @@
+//! Failing a queue pair that someone else owns.
+
+use std::sync::{Arc, Mutex};
+
+use verbs_core::provider::lock;
+
+use crate::call::{Raw, status};
+use crate::{Library, Result, sys};
+
+/// Moves a queue pair to the error state, unless it has been reset or destroyed since. Its owner must
+/// expect that at any time, because a peer can cause the same.
+#[derive(Clone, Debug)]
+pub(crate) struct Breaker(Arc<Mutex<Option<Target>>>);
+
+type Target = (Raw<sys::ibv_qp>, Library);
+
+impl Breaker {
+    /// # Safety
+    ///
+    /// It must be [disarmed](Self::disarm) before the queue pair is destroyed.
+    pub(super) unsafe fn new(raw: Raw<sys::ibv_qp>, library: &Library) -> Self {
+        Self(Arc::new(Mutex::new(Some((raw, library.clone())))))
+    }
+
+    /// Waits for a trip in progress, and prevents later ones.
+    pub(super) fn disarm(self) {
+        *lock(&self.0) = None;
+    }
+
+    pub fn trip(&self) -> Result<()> {
+        let mut target = lock(&self.0);
+        if let Some((raw, library)) = &*target {
+            let mut attributes =
+                sys::ibv_qp_attr { qp_state: sys::ibv_qp_state::IBV_QPS_ERR, ..Default::default() };
+            let mask = sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
+            // SAFETY: it is still armed and the lock is held, so the queue pair is alive.
+            status("ibv_modify_qp", || unsafe {
+                library.ibv_modify_qp(raw.get(), &mut attributes, mask)
+            })?;
+        }
+        *target = None;
+        Ok(())
+    }
+}
