@@ -114,7 +114,10 @@ impl State {
         let mask = match qp_state {
             QpState::IBV_QPS_INIT => {
                 let reads = Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_ATOMIC;
-                if id.route.is_some() {
+                if device.is_iwarp {
+                    attr.qp_access_flags =
+                        Access::IBV_ACCESS_REMOTE_WRITE.0 | Access::IBV_ACCESS_REMOTE_READ.0;
+                } else if id.route.is_some() {
                     let reads = if responder_resources > 0 { reads.0 } else { 0 };
                     attr.qp_access_flags = Access::IBV_ACCESS_REMOTE_WRITE.0 | reads;
                 }
@@ -143,30 +146,37 @@ impl State {
         Ok((attr, mask | Mask::IBV_QP_STATE))
     }
 
-    /// Applies a transition, if the program has not destroyed the queue pair.
-    fn drive(&self, key: Key, (mut attr, mask): (ibv_qp_attr, Mask)) -> Outcome {
-        let (id, verbs) = (self.id(key)?, &self.host.verbs);
+    /// The queue pair that an iWARP driver knows by its number, and its attributes.
+    fn iwarp_queue_pair(&self, key: Key) -> Outcome<(*mut ibv_qp, ibv_qp_attr)> {
+        let id = self.id(key)?;
         let qp =
             self.host.queue_pair(id.place.ok_or(EINVAL)?.device, id.ours.qp_num).ok_or(EINVAL)?;
+        let (mut attr, mut init) = Default::default();
         // SAFETY: the mock gave out the queue pair, and checks that it is still alive.
-        unsafe {
-            let is_past = (*qp).state.0 > attr.qp_state.0;
-            if is_past || ((*qp).state == attr.qp_state && attr.qp_state != QpState::IBV_QPS_INIT) {
-                return Ok(());
-            }
-            succeeded(verbs.ibv_modify_qp(qp, &mut attr, mask.0 as i32))
-        }
+        let queried = unsafe { self.host.verbs.ibv_query_qp(qp, &mut attr, 0, &mut init) };
+        succeeded(queried.unwrap_or(libc::EOPNOTSUPP)).map(|()| (qp, attr))
     }
 
-    /// On iWARP the driver moves the queue pair, which it knows by number.
+    fn drive(&self, qp: *mut ibv_qp, (mut attr, mask): (ibv_qp_attr, Mask)) -> Outcome {
+        // SAFETY: as above.
+        succeeded(unsafe { self.host.verbs.ibv_modify_qp(qp, &mut attr, mask.0 as i32) })
+    }
+
+    /// On iWARP the driver makes the transitions that the program has not.
     pub fn start_iwarp_queue_pair(&self, key: Key) -> Outcome {
-        CONNECTING.into_iter().try_for_each(|state| self.drive(key, self.attributes(key, state)?))
+        let (qp, now) = self.iwarp_queue_pair(key)?;
+        let mut remaining = CONNECTING.into_iter().filter(|state| state.0 > now.qp_state.0);
+        remaining.try_for_each(|state| self.drive(qp, self.attributes(key, state)?))
     }
 
+    /// Fails it, unless it has been reset, or its number has passed to another.
     pub fn stop_iwarp_queue_pair(&self, key: Key) {
-        if self.is_iwarp(key) {
+        if let (true, Ok(id)) = (self.is_iwarp(key), self.id(key))
+            && let Ok((qp, now)) = self.iwarp_queue_pair(key)
+            && (now.dest_qp_num, now.sq_psn) == (id.theirs.qp_num, id.ours.psn)
+        {
             let attr = ibv_qp_attr { qp_state: QpState::IBV_QPS_ERR, ..Default::default() };
-            _ = self.drive(key, (attr, Mask::IBV_QP_STATE));
+            _ = self.drive(qp, (attr, Mask::IBV_QP_STATE));
         }
     }
 }
