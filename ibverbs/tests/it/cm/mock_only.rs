@@ -103,10 +103,8 @@ fn the_timers_and_the_class_reach_the_queue_pair() {
     let (qp, _connection) = client.wait(PATIENCE).unwrap();
     let (mut attr, mut init) = Default::default();
     // SAFETY: the queue pair is alive.
-    assert_eq!(
-        unsafe { network.library.ibv_query_qp(qp.as_raw(), &mut attr, -1, &mut init) },
-        Ok(0)
-    );
+    let queried = unsafe { network.library.ibv_query_qp(qp.as_raw(), &mut attr, -1, &mut init) };
+    assert_eq!(queried, Ok(0));
     assert_eq!([attr.timeout, attr.retry_cnt, attr.rnr_retry, attr.min_rnr_timer], [9, 2, 3, 4]);
     assert_eq!(attr.ah_attr.grh.traffic_class, 104);
 }
