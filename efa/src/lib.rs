@@ -39,6 +39,8 @@ mod object;
 mod peer;
 mod region;
 mod remote;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use completion::{
     Completion, CompletionDetails, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle,

@@ -51,6 +51,8 @@ mod post;
 mod queue_pair;
 mod remote;
 mod shared_receive;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod window;
 
 pub use attributes::{DeviceAttributes, LinkLayer, Mtu, PortAttributes, PortState};

@@ -140,8 +140,13 @@ impl fmt::Debug for Fabric {
 
 impl Drop for Fabric {
     fn drop(&mut self) {
-        slots::orphan(&self.engine);
         let failing = std::thread::panicking();
+        // Async code destroys its objects on other threads, which may still be at it.
+        let (start, patience) = (std::time::Instant::now(), self.engine.lock().patience());
+        while !failing && self.engine.lock().has_leaks() && start.elapsed() < patience {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        slots::orphan(&self.engine);
         let mut findings = self.take_violations();
         if !failing {
             findings.extend(self.take_leaks());

@@ -49,6 +49,8 @@ mod remote;
 mod segment;
 mod send;
 mod target;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 pub use attributes::{DeviceAttributes, Port, PortState};
 pub use completion::{

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use verbs_core::provider::{DomainId, checked_range};
+use verbs_core::provider::{DomainId, checked_range, off_runtime};
 
 use crate::call::{Raw, pointer, status};
 use crate::segment::access_bits;
@@ -78,9 +78,12 @@ impl RemoteRegion {
 
 impl Drop for ImportedSegment {
     fn drop(&mut self) {
-        // SAFETY: every request that named the segment held it, so none is left.
-        let code = unsafe { self.context.library().urma_unimport_seg(self.raw.get()) };
-        self.context.leak_unless("an imported segment", status("urma_unimport_seg", code));
+        let (context, raw) = (self.context.clone(), self.raw);
+        off_runtime(move || {
+            // SAFETY: every request that named the segment held it, so none is left.
+            let code = unsafe { context.library().urma_unimport_seg(raw.get()) };
+            context.leak_unless("an imported segment", status("urma_unimport_seg", code));
+        });
     }
 }
 

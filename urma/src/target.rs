@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use verbs_core::provider::DomainId;
+use verbs_core::provider::{DomainId, off_runtime};
 
 use crate::call::{Raw, pointer, status};
 use crate::completion::Peer;
@@ -84,17 +84,20 @@ impl ImportedJetty {
 
 impl Drop for ImportedJetty {
     fn drop(&mut self) {
-        let (library, raw) = (self.context.library(), self.raw.get());
-        // SAFETY: every request and binding that named the target held it, so none is left.
-        let outcome = unsafe {
-            match self.kind {
-                TargetKind::ReceiveQueue => {
-                    status("urma_unimport_jfr", library.urma_unimport_jfr(raw))
+        let (context, raw, kind) = (self.context.clone(), self.raw, self.kind);
+        off_runtime(move || {
+            let (library, raw) = (context.library(), raw.get());
+            // SAFETY: every request and binding that named the target held it, so none is left.
+            let outcome = unsafe {
+                match kind {
+                    TargetKind::ReceiveQueue => {
+                        status("urma_unimport_jfr", library.urma_unimport_jfr(raw))
+                    }
+                    _ => status("urma_unimport_jetty", library.urma_unimport_jetty(raw)),
                 }
-                _ => status("urma_unimport_jetty", library.urma_unimport_jetty(raw)),
-            }
-        };
-        self.context.leak_unless("an imported jetty", outcome);
+            };
+            context.leak_unless("an imported jetty", outcome);
+        });
     }
 }
 

@@ -31,6 +31,12 @@ impl ConnectionId {
         Self(bits)
     }
 
+    /// Whether its queue or peer still exists.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn is_open(self) -> bool {
+        lock(&IDS).open.get(self.index().wrapping_sub(1)) == Some(&self)
+    }
+
     /// Small, and unique among the connections that are open.
     #[inline]
     pub(crate) fn index(self) -> usize {
@@ -45,11 +51,12 @@ impl fmt::Debug for ConnectionId {
 }
 
 struct Ids {
-    highest: u64,
+    /// The open id with each index, counting from 1.
+    open: Vec<ConnectionId>,
     free: Vec<ConnectionId>,
 }
 
-static IDS: Mutex<Ids> = Mutex::new(Ids { highest: 0, free: Vec::new() });
+static IDS: Mutex<Ids> = Mutex::new(Ids { open: Vec::new(), free: Vec::new() });
 
 /// Owns a [`ConnectionId`], and frees its index when dropped.
 #[derive(Debug)]
@@ -59,10 +66,12 @@ impl Connection {
     /// Takes an id that was never used.
     pub fn fresh() -> Self {
         let mut ids = lock(&IDS);
-        Self(ids.free.pop().unwrap_or_else(|| {
-            ids.highest += 1;
-            ConnectionId(ids.highest)
-        }))
+        let id = ids.free.pop().unwrap_or_else(|| {
+            ids.open.push(ConnectionId::NONE);
+            ConnectionId(ids.open.len() as u64)
+        });
+        ids.open[id.index() - 1] = id;
+        Self(id)
     }
 
     /// The id.
@@ -74,9 +83,9 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        let mut ids = lock(&IDS);
+        ids.open[self.0.index() - 1] = ConnectionId::NONE;
         // An index whose generations are used up is retired.
-        if let Some(next) = self.0.0.checked_add(ConnectionId::GENERATION) {
-            lock(&IDS).free.push(ConnectionId(next));
-        }
+        ids.free.extend(self.0.0.checked_add(ConnectionId::GENERATION).map(ConnectionId));
     }
 }

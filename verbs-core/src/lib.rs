@@ -13,9 +13,12 @@ mod error;
 mod frozen;
 mod ledger;
 mod memory;
+mod offload;
 mod payload;
 mod pool;
 mod raw;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod util;
 mod wait;
 mod wire;
@@ -61,8 +64,11 @@ pub mod provider {
     pub use crate::memory::{
         DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
     };
+    pub use crate::offload::{is_on_runtime, off_runtime};
     pub use crate::payload::AnyOperand;
     pub use crate::raw::Raw;
+    #[cfg(feature = "tokio")]
+    pub use crate::tokio::glue::{Attachable, Control, RawPollable, Readable};
     pub use crate::util::{checked_range, leak, lock, random_u64, within};
     pub use crate::wait::{Backoff, Deadline, WaitSet, set_nonblocking, wait_readable};
     pub use crate::wire::{Fabric, Format, MAX_DESCRIPTOR_LEN, Reader, Writer};

@@ -72,11 +72,20 @@ pub struct WaitSet {
     bell: Arc<Bell>,
 }
 
+/// A descriptor that becomes readable at a set time.
 #[derive(Debug)]
-struct Bell(OwnedFd);
+pub(crate) struct Bell(OwnedFd);
 
 impl Bell {
-    fn ring_after(&self, delay: Duration) {
+    pub fn new() -> Result<Self> {
+        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
+        // SAFETY: the call returns a new descriptor or -1.
+        unsafe { adopt("timerfd_create", libc::timerfd_create(libc::CLOCK_MONOTONIC, flags)) }
+            .map(Self)
+    }
+
+    /// Replaces any earlier time, and silences the bell until then.
+    pub fn ring_after(&self, delay: Duration) {
         // Zero would disarm the timer.
         let delay = delay.max(Duration::from_nanos(1));
         let time = |of: Duration| libc::timespec {
@@ -86,6 +95,12 @@ impl Bell {
         let once = libc::itimerspec { it_interval: time(Duration::ZERO), it_value: time(delay) };
         // SAFETY: the descriptor is an open timer, and the setting is copied during the call.
         unsafe { libc::timerfd_settime(self.0.as_raw_fd(), 0, &once, std::ptr::null_mut()) };
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
@@ -106,20 +121,10 @@ unsafe fn adopt(call: &'static str, fd: RawFd) -> Result<OwnedFd> {
 impl WaitSet {
     /// Watches `device`, which must stay open to be of use.
     pub fn new(device: BorrowedFd<'_>) -> Result<Self> {
-        // SAFETY: each call returns a new descriptor or -1.
-        let (epoll, bell) = unsafe {
-            (
-                adopt("epoll_create1", libc::epoll_create1(libc::EPOLL_CLOEXEC))?,
-                adopt(
-                    "timerfd_create",
-                    libc::timerfd_create(
-                        libc::CLOCK_MONOTONIC,
-                        libc::TFD_CLOEXEC | libc::TFD_NONBLOCK,
-                    ),
-                )?,
-            )
-        };
-        for fd in [device.as_raw_fd(), bell.as_raw_fd()] {
+        // SAFETY: the call returns a new descriptor or -1.
+        let epoll = unsafe { adopt("epoll_create1", libc::epoll_create1(libc::EPOLL_CLOEXEC)) }?;
+        let bell = Bell::new()?;
+        for fd in [device.as_raw_fd(), bell.0.as_raw_fd()] {
             let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
             // SAFETY: both descriptors are open, and the event is copied during the call.
             if unsafe { libc::epoll_ctl(epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut event) }
@@ -128,7 +133,7 @@ impl WaitSet {
                 return Err(Error::last_os("epoll_ctl"));
             }
         }
-        Ok(Self { epoll, bell: Arc::new(Bell(bell)) })
+        Ok(Self { epoll, bell: Arc::new(bell) })
     }
 
     /// Makes the set readable when woken. Give it to the ledger.

@@ -257,6 +257,11 @@ impl CompletionQueue {
     }
 }
 
+// Without an endpoint, the descriptor may always be readable.
+#[cfg(feature = "tokio")]
+verbs_core::pollable!(CompletionDetails, |queue| queue.handle.0.state.lock().tenant
+    == Tenant::Open);
+
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         let state = &self.handle.0.state;

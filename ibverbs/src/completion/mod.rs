@@ -159,6 +159,9 @@ impl CompletionQueue {
     }
 }
 
+#[cfg(feature = "tokio")]
+verbs_core::pollable!(Details, |_| true);
+
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         let reader = self.reader;

@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use verbs_core::provider::{Backoff, Deadline, Until, leak};
+use verbs_core::provider::{Backoff, Deadline, Until, leak, off_runtime};
 
 use super::builder::random_psn;
 use super::{Core, Endpoint, Init};
@@ -53,8 +53,10 @@ impl DerefMut for Owner {
 impl Drop for Owner {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this is the last use of the core. A failure is logged with its leak.
-        unsafe { ManuallyDrop::take(&mut self.0) }.tear_down(drop);
+        // SAFETY: this is the last use of the core.
+        let core = unsafe { ManuallyDrop::take(&mut self.0) };
+        // A failure is logged with its leak.
+        off_runtime(move || core.tear_down(drop));
     }
 }
 
@@ -173,6 +175,20 @@ impl Queues<'_> {
 }
 
 impl<T: Transport, S: State> QueuePair<T, S> {
+    /// Destroys it, and waits for the outcome even where that is left to another thread's poller.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn close_beside_poller(self) -> Result<()> {
+        let (report, outcome) = std::sync::mpsc::channel();
+        self.core.into_core().tear_down(move |result| drop(report.send(result)));
+        outcome.recv_timeout(60 * PATIENCE).unwrap_or_else(|_| {
+            Err(Error::new(
+                crate::ErrorKind::TimedOut,
+                "close",
+                "nobody polled its completion queue",
+            ))
+        })
+    }
+
     /// Fails it, without waiting. The peer loses its access, and requests complete as cancelled.
     #[doc(alias = "IBV_QPS_ERR")]
     pub fn set_error(&mut self) -> Result<()> {

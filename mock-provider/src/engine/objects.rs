@@ -455,4 +455,10 @@ impl State {
         });
         leaks.filter(|_| !self.config.allowed.contains(&Rule::Leak)).collect()
     }
+
+    /// Whether `take_leaks` would find any.
+    pub fn has_leaks(&self) -> bool {
+        let mut live = self.objects.live.values();
+        !self.config.allowed.contains(&Rule::Leak) && live.any(|it| !it.header().excused)
+    }
 }

@@ -156,7 +156,10 @@ impl CompletionQueue {
         // Each acknowledgement moves the sequence number that arming must quote, so they come first.
         channel.acknowledge_all()?;
         let armed = {
-            let _pass = jfc.gate.enter();
+            let Some(_pass) = jfc.gate.enter_promptly() else {
+                wait_set.limit_sleep(Some(gate::RECHECK));
+                return Ok(());
+            };
             // SAFETY: the JFC is live and has a channel. The gate keeps out deletions, which move its
             // consumer index.
             unsafe { jfc.context.library().urma_rearm_jfc(jfc.raw.get(), self.solicited_only) }
@@ -234,6 +237,9 @@ impl AsRef<CompletionQueueHandle> for CompletionQueue {
         &self.reader.handle
     }
 }
+
+#[cfg(feature = "tokio")]
+verbs_core::pollable!(Details, |_| true);
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {

@@ -88,6 +88,8 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
         claimed.deletions.push(Box::new(move || drop(delete_when_harmless(doomed))));
         return Ok(());
     }
+    let set_deleting = |is| [&first, &second].map(|queue| queue.0.gate.set_deleting(is));
+    set_deleting(true);
     let mut attempts = 1..ATTEMPTS;
     let (call, code) = loop {
         // SAFETY: both gates are held, and only `URMA_EAGAIN` leads here again.
@@ -97,6 +99,7 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
         }
         std::thread::yield_now();
     };
+    set_deleting(false);
     drop((desk, other));
     // SAFETY: this is the outcome of `delete`.
     unsafe { doomed.release(status(call, code)) }

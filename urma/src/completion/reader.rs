@@ -25,7 +25,9 @@ impl Reader {
     #[inline(always)]
     pub fn fetch(&mut self, records: &mut [Record; BATCH]) -> Result<Fetched> {
         records.iter_mut().take(self.written).for_each(Record::erase);
-        let mut desk = self.handle.0.gate.enter();
+        let Some(mut desk) = self.handle.0.gate.enter_promptly() else {
+            return Ok(Fetched { count: 0, drained: false });
+        };
         let fetched = match desk.needs_care {
             false => self.read(&mut desk, records),
             true => self.read_with_care(&mut desk, records),

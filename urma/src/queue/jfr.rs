@@ -8,13 +8,17 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::OnceLock;
 
-use verbs_core::provider::{AnyOperand, AnyOrder, QueueConfig, Request, Route, WorkQueue, leak};
+use verbs_core::provider::{
+    AnyOperand, AnyOrder, QueueConfig, Request, Route, WorkQueue, leak, off_runtime,
+};
 
 use crate::call::{Raw, pointer};
 use crate::completion::{Desk, Doomed, delete_when_harmless};
 use crate::event::Subject;
 use crate::send::{is_not_queued, post_error, update_piece, write_pieces};
-use crate::{CompletionQueueHandle, ConnectionId, Operation, Refused, Result, TransportMode, sys};
+use crate::{
+    CompletionQueueHandle, ConnectionId, Error, Operation, Refused, Result, TransportMode, sys,
+};
 
 pub(crate) struct Jfr {
     pub raw: Raw<sys::urma_jfr_t>,
@@ -147,7 +151,9 @@ impl Jfr {
     /// The JFR must have been opened.
     #[inline(always)]
     pub unsafe fn post<P: AnyOperand>(&self, sink: P, tag: u64) -> Result<(), Refused<P>> {
-        let _pass = self.queue.0.gate.enter();
+        let Some(_pass) = self.queue.0.gate.enter_promptly() else {
+            return Err(Refused::new(Error::queue_full(), Some(sink)));
+        };
         // SAFETY: the gate is held, and the caller says that there is a `Posting`.
         let posting = unsafe { (*self.posting.get()).as_mut().unwrap_unchecked() };
         // It holds no anchor, and drop glue would keep it out of registers.
@@ -190,8 +196,9 @@ impl Jfr {
 
 impl Drop for Jfr {
     fn drop(&mut self) {
+        let remains = self.take_remains();
         // A failure has been logged with the leak.
-        drop(delete_when_harmless(self.take_remains()));
+        off_runtime(move || drop(delete_when_harmless(remains)));
     }
 }
 

@@ -11,7 +11,7 @@ use std::mem::{ManuallyDrop, transmute};
 use std::ptr;
 
 use verbs_core::provider::{
-    Anchor, AnyOperand, AnyOrder, Request, Span, Staged, WorkQueue, raw_id,
+    Anchor, AnyOperand, AnyOrder, Request, Span, Staged, WorkQueue, off_runtime, raw_id,
 };
 
 pub use batch::Batch;
@@ -135,7 +135,8 @@ impl Sender {
     /// The list must be well formed, and what it names must live until it completes.
     #[inline(always)]
     unsafe fn ring(&self, list: *mut Wr) -> Result<(), (sys::urma_status_t, *mut Wr)> {
-        let (mut bad, _pass) = (ptr::null_mut(), self.queue.0.gate.enter());
+        let _pass = self.queue.0.gate.enter_promptly().ok_or((sys::URMA_EAGAIN, list))?;
+        let mut bad = ptr::null_mut();
         // SAFETY: every library has the function, the handle is live and its gate is held.
         match unsafe { self.post.unwrap_unchecked()(self.handle, list, &mut bad) } {
             sys::URMA_SUCCESS => Ok(()),
@@ -373,6 +374,6 @@ impl Drop for Sender {
             drop(Box::from_raw(self.plain));
             (ManuallyDrop::take(&mut self.endpoint), ManuallyDrop::take(&mut self.requests))
         };
-        endpoint.tear_down(requests);
+        off_runtime(move || endpoint.tear_down(requests));
     }
 }

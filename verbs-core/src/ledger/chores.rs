@@ -38,8 +38,12 @@ pub enum Until {
     Signalled(Arc<Signal>, Deadline),
 }
 
+/// Teardown that may make slow calls.
+pub type Chore = Box<dyn FnOnce() + Send>;
+
 pub(super) enum Task {
-    Run(Box<dyn FnOnce() + Send>),
+    Run(Chore),
+    Raise(Arc<Signal>),
     /// A destroyed queue with requests in flight.
     Sweep(Ring),
     CloseRoute(u32),

@@ -38,7 +38,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::Waker;
 
 use chores::Task;
-pub use chores::{Signal, Until};
+pub use chores::{Chore, Signal, Until};
 pub use poller::{BATCH, Completions, Poller};
 pub use queue::{QueueConfig, WorkQueue};
 pub use record::{AnyOrder, Class, Discipline, Fetched, InOrder, Record};

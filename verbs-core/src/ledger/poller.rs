@@ -12,7 +12,7 @@ use super::chores::{Agenda, Task};
 use super::routes::Routes;
 use super::settle::Clerk;
 use super::slot::Finder;
-use super::{Book, Fetched, InOrder, Ledger, Record, Signal, Until, WorkQueue};
+use super::{Book, Chore, Fetched, InOrder, Ledger, Record, Signal, Until, WorkQueue};
 use crate::util::lock;
 use crate::wait::{Backoff, Deadline};
 use crate::{Completion, ConnectionId, Result};
@@ -35,6 +35,7 @@ pub struct Poller<R: Record> {
     is_busy: bool,
     agenda: Agenda,
     nudge: Option<Box<dyn Fn() + Send + Sync>>,
+    executor: Option<Box<dyn Fn(Chore) + Send + Sync>>,
 }
 
 impl<R: Record> Poller<R> {
@@ -49,7 +50,14 @@ impl<R: Record> Poller<R> {
             book,
         };
         let records = Box::new(std::array::from_fn(|_| R::blank()));
-        Ok(Self { clerk, records, is_busy: false, agenda: Agenda::default(), nudge: None })
+        Ok(Self {
+            clerk,
+            records,
+            is_busy: false,
+            agenda: Agenda::default(),
+            nudge: None,
+            executor: None,
+        })
     }
 
     /// The ledger, for this completion queue's queues.
@@ -65,6 +73,19 @@ impl<R: Record> Poller<R> {
     /// Has `nudge` called on each poll while a chore waits for a [`Signal`], so that it can raise it.
     pub fn set_nudge(&mut self, nudge: impl Fn() + Send + Sync + 'static) {
         self.nudge = Some(Box::new(nudge));
+    }
+
+    /// Has `executor` run the chores that fall due, in order, instead of the polling thread.
+    pub fn set_executor(&mut self, executor: Option<Box<dyn Fn(Chore) + Send + Sync>>) {
+        self.executor = executor;
+    }
+
+    /// Raised by the poll that reads the last of what is in the completion queue now.
+    pub fn when_drained(&self) -> Arc<Signal> {
+        let done = Arc::<Signal>::default();
+        // Only a dropped poller refuses mail.
+        drop(self.clerk.book.send(Until::Drained, Task::Raise(done.clone())));
+        done
     }
 
     /// How long the caller may sleep before it polls again, even if the device raises no event.
@@ -170,9 +191,7 @@ impl<R: Record> Poller<R> {
         &mut self,
         fetch: &mut dyn FnMut(&mut [R; BATCH]) -> Result<Fetched>,
     ) -> Result<()> {
-        let done = Arc::<Signal>::default();
-        let last_task = done.clone();
-        self.ledger().defer(Until::Drained, move || last_task.raise());
+        let done = self.when_drained();
         while !done.is_raised() {
             // SAFETY: passed on from the caller.
             unsafe { self.pump(fetch) }?;
@@ -241,7 +260,11 @@ impl<R: Record> Poller<R> {
 
     fn carry_out(&mut self, task: Task) {
         match task {
-            Task::Run(chore) => chore(),
+            Task::Run(chore) => match &self.executor {
+                Some(executor) => executor(chore),
+                None => chore(),
+            },
+            Task::Raise(signal) => signal.raise(),
             // SAFETY: only `retire` sends a ring, on its caller's word that the queue is destroyed.
             Task::Sweep(ring) => unsafe { self.clerk.sweep(&ring) },
             Task::CloseRoute(number) => self.clerk.routes.close(&self.clerk.book, number),

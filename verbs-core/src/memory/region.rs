@@ -8,6 +8,7 @@ use super::registrar::wrong_domain;
 use super::{
     Access, Domain, DomainId, ForeignMemory, Hold, MemoryKind, Pages, RegisterRequest, Registration,
 };
+use crate::offload::off_runtime;
 use crate::util::leak;
 use crate::{Error, ErrorKind, Refused, Result};
 
@@ -132,24 +133,9 @@ impl Region {
         Some(&*entry.registration)
     }
 
-    /// Ends every registration that will end, and gives the first failure.
-    fn deregister(&mut self) -> Result<()> {
-        let mut outcome = Ok(());
-        self.entries.retain_mut(|entry| {
-            // SAFETY: `&mut` shows that no request holds the region, and success removes the entry.
-            let result = unsafe { entry.registration.deregister() };
-            let failed = result.is_err();
-            if outcome.is_ok() {
-                outcome = result;
-            }
-            failed
-        });
-        outcome
-    }
-
     /// Deregisters, and gives the memory back if nothing can reach it. May be tried again.
     pub fn release<M: Memory>(&mut self) -> Result<M> {
-        self.deregister()?;
+        deregister(&mut self.entries)?;
         let unique = self.allocation.take().map(Arc::try_unwrap).transpose();
         let allocation = unique.map_err(|held| {
             self.allocation = Some(held);
@@ -162,14 +148,33 @@ impl Region {
     }
 }
 
+/// Ends every registration that will end, and gives the first failure.
+fn deregister(entries: &mut Vec<Entry>) -> Result<()> {
+    let mut outcome = Ok(());
+    entries.retain_mut(|entry| {
+        // SAFETY: `&mut` shows that no request holds the region, and success removes the entry.
+        let result = unsafe { entry.registration.deregister() };
+        let failed = result.is_err();
+        if outcome.is_ok() {
+            outcome = result;
+        }
+        failed
+    });
+    outcome
+}
+
 impl Drop for Region {
     fn drop(&mut self) {
+        if self.entries.is_empty() {
+            return;
+        }
         // Forgotten unless proof comes, even if a driver's call unwinds.
         let allocation = std::mem::ManuallyDrop::new(self.allocation.take());
-        match self.deregister() {
+        let mut entries = std::mem::take(&mut self.entries);
+        off_runtime(move || match deregister(&mut entries) {
             Ok(()) => drop(std::mem::ManuallyDrop::into_inner(allocation)),
-            Err(error) => leak(std::mem::take(&mut self.entries), "registered memory", &error),
-        }
+            Err(error) => leak(entries, "registered memory", &error),
+        });
     }
 }
 

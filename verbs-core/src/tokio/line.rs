@@ -1,0 +1,52 @@
+//! Tasks that wait their turn.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+
+/// First come, first served. Only the head is woken, and it wakes the next as it leaves.
+#[derive(Default)]
+pub(super) struct Line {
+    /// In order of number.
+    waiting: VecDeque<(u64, Waker)>,
+    issued: u64,
+}
+
+impl Line {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Whether nobody is ahead of the holder of `number`, or of a newcomer.
+    #[inline]
+    pub fn is_next(&self, number: Option<u64>) -> bool {
+        self.waiting.front().is_none_or(|(head, _)| Some(*head) == number)
+    }
+
+    /// Joins the line, or stays in it with a new waker.
+    pub fn wait(&mut self, number: &mut Option<u64>, waker: &Waker) {
+        match number.and_then(|number| self.position(number)) {
+            Some(position) => self.waiting[position].1.clone_from(waker),
+            None => {
+                self.issued += 1;
+                self.waiting.push_back((*number.insert(self.issued), waker.clone()));
+            }
+        }
+    }
+
+    /// Gives the new head's waker, if the head has changed.
+    pub fn leave(&mut self, number: u64) -> Option<Waker> {
+        let position = self.position(number)?;
+        self.waiting.remove(position);
+        if position == 0 { self.head() } else { None }
+    }
+
+    #[inline]
+    pub fn head(&self) -> Option<Waker> {
+        self.waiting.front().map(|(_, waker)| waker.clone())
+    }
+
+    fn position(&self, number: u64) -> Option<usize> {
+        self.waiting.binary_search_by_key(&number, |(number, _)| *number).ok()
+    }
+}

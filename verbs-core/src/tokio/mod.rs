@@ -1,0 +1,28 @@
+//! Completion queues and requests on tokio, the same on every fabric.
+//!
+//! - A [`Driver`] owns a completion queue and wakes the task that waits for each request. Each fabric
+//!   wraps its queues in a type that derefs to an [`AsyncQueue`], and whose requests are futures.
+//! - An [`AsyncCompletionQueue`] only waits for completions, for a protocol that routes them itself.
+//! - [`unblock`] runs a slow control call on the blocking pool.
+//!
+//! The runtime needs its I/O driver, and not its timers.
+
+pub(crate) mod blocking;
+mod completion_queue;
+mod driver;
+pub(crate) mod glue;
+mod inbox;
+mod line;
+mod mailbox;
+mod polling;
+mod queue;
+mod request;
+mod router;
+
+pub use blocking::unblock;
+pub use completion_queue::{Alarm, AsyncCompletionQueue, Pollable};
+pub use driver::Driver;
+pub use inbox::Inbox;
+pub use polling::Polling;
+pub use queue::AsyncQueue;
+pub use request::InFlight;

@@ -1,0 +1,177 @@
+//! From a completion to its mailbox.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use tokio::sync::oneshot;
+
+use super::completion_queue::Consumer;
+use super::mailbox::{Afterwards, MAX_NOTICES, Mailbox, is_incoming, ticket_of};
+use crate::completion::Details;
+use crate::util::lock;
+use crate::{Completion, ConnectionId, Demux, Error, Operation};
+
+/// What other tasks ask of a driver.
+pub(super) enum Errand<D> {
+    Attach(ConnectionId, Arc<Mailbox<D>>),
+    Detach(ConnectionId),
+    /// The queue that gets the notices of remote writes which no inbox does.
+    Sole(ConnectionId),
+    /// Wake this after the next batch, or after a pause.
+    Retry(Waker),
+    /// Answer when all that is in the completion queue has been delivered.
+    Drain(oneshot::Sender<()>),
+}
+
+pub(super) struct Errands<D> {
+    is_waiting: AtomicBool,
+    list: Mutex<Vec<Errand<D>>>,
+}
+
+impl<D> Errands<D> {
+    pub fn push(&self, errand: Errand<D>) {
+        let mut list = lock(&self.list);
+        list.push(errand);
+        self.is_waiting.store(true, Ordering::Release);
+    }
+}
+
+pub(super) struct Router<D> {
+    pub errands: Arc<Errands<D>>,
+    /// Swapped with the errands' list, so that neither allocates once warm.
+    taken: Vec<Errand<D>>,
+    mailboxes: Demux<Arc<Mailbox<D>>>,
+    sole: ConnectionId,
+    /// Messages that came for a queue before it was attached.
+    pub early: Vec<Completion<D>>,
+    pub retries: Vec<Waker>,
+    pub drains: Vec<oneshot::Sender<()>>,
+    afterwards: Afterwards<D>,
+}
+
+/// The mailboxes that a completion may go to, in order of preference: a message's sender may have an
+/// inbox of its own.
+#[inline(always)]
+fn address<D>(completion: &Completion<D>) -> [ConnectionId; 2] {
+    let Completion { owner, connection, .. } = *completion;
+    let is_senders =
+        owner != connection && is_incoming(completion) && ticket_of(completion).is_none();
+    [if is_senders { connection } else { owner }, owner]
+}
+
+impl<D: Details> Router<D> {
+    pub fn new() -> Self {
+        Self {
+            errands: Arc::new(Errands { is_waiting: false.into(), list: Mutex::default() }),
+            taken: Vec::new(),
+            mailboxes: Demux::new(),
+            sole: ConnectionId::NONE,
+            early: Vec::new(),
+            retries: Vec::new(),
+            drains: Vec::new(),
+            afterwards: Afterwards { wakers: Vec::new(), litter: Vec::new() },
+        }
+    }
+
+    #[inline]
+    pub fn run_errands(&mut self) {
+        if self.errands.is_waiting.load(Ordering::Acquire) {
+            self.run_waiting_errands();
+        }
+    }
+
+    #[inline(never)]
+    fn run_waiting_errands(&mut self) {
+        let mut taken = std::mem::take(&mut self.taken);
+        let mut list = lock(&self.errands.list);
+        self.errands.is_waiting.store(false, Ordering::Relaxed);
+        std::mem::swap(&mut *list, &mut taken);
+        drop(list);
+        for errand in taken.drain(..) {
+            match errand {
+                Errand::Attach(id, mailbox) => self.attach(id, mailbox),
+                Errand::Detach(id) => drop(self.mailboxes.remove(id)),
+                Errand::Sole(id) => self.sole = id,
+                Errand::Retry(waker) => self.retries.push(waker),
+                Errand::Drain(answer) => self.drains.push(answer),
+            }
+        }
+        self.taken = taken;
+    }
+
+    fn attach(&mut self, id: ConnectionId, mailbox: Arc<Mailbox<D>>) {
+        let (mut state, is_sole) = (lock(&mailbox), id == self.sole);
+        state
+            .desk
+            .messages
+            .extend(self.early.extract_if(.., |early| is_sole || address(early).contains(&id)));
+        state.desk.rouse(&mut self.afterwards);
+        drop(state);
+        self.mailboxes.insert(id, mailbox);
+        self.afterwards.carry_out();
+    }
+
+    /// Releases the early messages of queues that went without ever being attached.
+    pub fn purge(&mut self) {
+        self.early.retain(|early| early.owner.is_open());
+    }
+
+    #[cold]
+    fn set_aside(&mut self, completion: Completion<D>) {
+        let is_notice = completion.operation == Operation::RemoteWrite;
+        if is_notice && let Some(mailbox) = self.mailboxes.get_mut(self.sole) {
+            let desk = &mut lock(mailbox).desk;
+            desk.deliver(completion, &mut self.afterwards);
+            desk.rouse(&mut self.afterwards);
+        } else if is_incoming(&completion)
+            && (!is_notice || self.early.len() < MAX_NOTICES)
+            && completion.owner.is_open()
+        {
+            self.early.push(completion);
+        }
+    }
+
+    /// Ends every wait with `error`.
+    pub fn fail(&mut self, error: &Error) {
+        self.run_errands();
+        for (_, mailbox) in self.mailboxes.iter_mut() {
+            lock(mailbox).desk.fail(error, &mut self.afterwards);
+        }
+        self.afterwards.wakers.append(&mut self.retries);
+        self.drains.clear();
+        self.afterwards.carry_out();
+    }
+}
+
+impl<D: Details> Consumer<D> for Router<D> {
+    /// A run of completions for one mailbox shares one look-up, one lock and one wake-up.
+    #[inline(always)]
+    fn consume(&mut self, mut completions: impl Iterator<Item = Completion<D>>) -> usize {
+        let (mut count, mut next) = (0, completions.next());
+        while let Some(mut completion) = next {
+            // A queue is attached before it posts, so its errand can be seen by now.
+            self.run_errands();
+            let to @ [preferred, owner] = address(&completion);
+            let has_own = preferred == owner || self.mailboxes.get_mut(preferred).is_some();
+            let Some(mailbox) = self.mailboxes.get_mut(if has_own { preferred } else { owner })
+            else {
+                self.set_aside(completion);
+                (count, next) = (count + 1, completions.next());
+                continue;
+            };
+            let mut state = lock(mailbox);
+            next = loop {
+                state.desk.deliver(completion, &mut self.afterwards);
+                count += 1;
+                match completions.next() {
+                    Some(another) if address(&another) == to => completion = another,
+                    other => break other,
+                }
+            };
+            state.desk.rouse(&mut self.afterwards);
+        }
+        self.afterwards.carry_out();
+        count
+    }
+}
