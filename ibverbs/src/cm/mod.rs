@@ -104,6 +104,7 @@ impl Manager {
     }
 
     /// How many requests may wait for a listener, within the system's limit. The default is 1,024.
+    /// Further ones are ignored until their clients repeat them.
     pub fn backlog(mut self, requests: u32) -> Self {
         self.backlog = requests;
         self
