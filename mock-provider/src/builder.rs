@@ -205,7 +205,10 @@ impl Builder {
     }
 
     /// Joins the fabric of every process that names the same folder, which is made if need be.
-    /// They should all have the same devices.
+    /// They should all have the same devices. Its files are in a subfolder that only this user can
+    /// enter, so each user has a fabric of their own.
+    ///
+    /// Faults, counters and the checker cover this process alone.
     pub fn shared(mut self, folder: impl Into<PathBuf>) -> Self {
         self.config.folder = Some(folder.into());
         self
@@ -222,7 +225,7 @@ impl Builder {
     }
 
     /// Builds the fabric. It fails if a fault names a port that does not exist, if there are more
-    /// than 4,095 devices or 512 fabrics, or if the shared folder is unusable or not the user's own.
+    /// than 4,095 devices or 512 fabrics, or if the shared folder is unusable or not private.
     pub fn try_build(mut self) -> std::io::Result<Fabric> {
         if !self.devices_chosen {
             self = self.devices(2);
@@ -230,6 +233,8 @@ impl Builder {
         if self.config.devices.len() > 4095 {
             return Err(std::io::Error::other("a fabric has at most 4,095 devices"));
         }
+        self.config.folder =
+            self.config.folder.as_deref().map(crate::engine::private_part).transpose()?;
         self.config.devices.iter_mut().enumerate().for_each(|(index, it)| it.complete(index));
         Fabric::start(self.config, self.faults)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::builder::{Config, Timing};
-use crate::engine::{Engine, slots};
+use crate::engine::{Engine, State, slots};
 use crate::{Builder, Counters, DeviceMemory, Fault, Violation};
 
 /// A network of mock devices that no other fabric can see.
@@ -55,17 +55,24 @@ impl Fabric {
     /// Does one piece of pending work, such as delivering a message or completing a request.
     /// Returns whether there was any.
     pub fn step(&self) -> bool {
-        self.engine.with(|state| state.step())
+        self.drive(State::step)
     }
 
     /// Does all the work that needs no time to pass.
     pub fn run(&self) {
-        self.engine.with(|state| state.run());
+        self.drive(State::run);
     }
 
     /// Moves the clock forward, and does all the work, retries and timeouts that fall due.
     pub fn advance(&self, time: Duration) {
-        self.engine.with(|state| state.advance(time));
+        self.drive(|state| state.advance(time));
+    }
+
+    fn drive<R>(&self, body: impl FnOnce(&mut State) -> R) -> R {
+        self.engine.with(|state| {
+            state.catch_up();
+            body(state)
+        })
     }
 
     /// The time on the fabric's clock, which starts at zero.

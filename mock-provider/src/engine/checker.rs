@@ -141,7 +141,11 @@ impl State {
     pub(super) fn end_call(&mut self) -> bool {
         self.checker.subject = None;
         self.settle();
-        self.schedule.take_yield()
+        let is_idle = self.schedule.take_yield();
+        if is_idle {
+            self.network.nudge();
+        }
+        is_idle
     }
 
     /// Attributes what follows to a call that runs outside the engine's lock.

@@ -215,6 +215,13 @@ impl State {
         !self.faults.active.is_empty()
     }
 
+    #[inline]
+    pub(super) fn may_lose_packets(&self) -> bool {
+        use Effect::*;
+        let mut effects = self.faults.active.iter().map(|&it| &self.faults.all[it].fault.effect);
+        effects.any(|effect| matches!(effect, DropMessages | DropAcks | Partition(..)))
+    }
+
     pub fn last_failed_call(&self) -> Option<&'static str> {
         self.faults.last_failed_call
     }

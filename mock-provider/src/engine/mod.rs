@@ -20,12 +20,14 @@
 //!
 //! `transmit` cuts it into packets. `respond` judges each at the target and gives a verdict, which
 //! `outcome` turns into a retry or a completion. `schedule` decides when each of those happens.
+//! `link` carries packets and verdicts to and from other processes.
 
 pub(crate) mod arguments;
 mod checker;
 mod completion;
 mod events;
 mod faults;
+mod link;
 mod memory;
 mod numbers;
 mod objects;
@@ -47,11 +49,13 @@ mod window;
 use std::any::Any;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError, Weak};
 
 pub(crate) use checker::{print, report_stray, trace};
 pub(crate) use completion::{Completion, CqConfig, CqId};
 pub(crate) use events::{Event, EventKind, EventsId};
+pub(crate) use link::private_part;
 pub(crate) use memory::{Access, Backing, Domain, RegionSpec};
 pub(crate) use objects::{Handle, Object, Owner, enter, enter_infallible};
 pub(crate) use queue::{Address, OnError, QueueConfig, QueueId, QueueState, Retry, Route};
@@ -73,6 +77,8 @@ pub(crate) struct Engine {
     /// Which of the [`trampolines!`] lead here.
     pub slot: usize,
     state: Mutex<State>,
+    /// How many threads wait for the lock.
+    waiting: AtomicU32,
 }
 
 /// Everything that changes. One lock guards it, and is held while bytes are copied, so a
@@ -87,6 +93,7 @@ pub(crate) struct State {
     pub receives: slab::Slab<receive::ReceiveQueue>,
     events: slab::Slab<events::Events>,
     memory: memory::Memory,
+    network: link::Network,
     numbers: numbers::Numbers,
     objects: objects::Objects,
     checker: checker::Checker,
@@ -106,18 +113,35 @@ unsafe impl Send for State {}
 impl Engine {
     pub fn new(config: Config) -> io::Result<Arc<Self>> {
         let config = Arc::new(config);
-        slots::assign(|slot| {
+        let engine = slots::assign(|slot| {
             Arc::new_cyclic(|engine| {
                 checker::set_latest(engine.clone());
                 let state = Mutex::new(State::new(config.clone(), engine.clone()));
-                Self { config, slot, state }
+                Self { config, slot, state, waiting: AtomicU32::new(0) }
             })
-        })
+        })?;
+        if engine.config.folder.is_some() {
+            link::fork::guard(&engine);
+        }
+        Ok(engine)
     }
 
     /// The state, for a look that is no C call and starts no work.
+    #[inline]
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        match self.state.try_lock() {
+            Ok(state) => state,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => self.await_lock(),
+        }
+    }
+
+    #[cold]
+    fn await_lock(&self) -> MutexGuard<'_, State> {
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        state
     }
 
     /// Changes the state outside any C call, then moves what is due.
@@ -192,11 +216,12 @@ impl State {
             receives: Default::default(),
             events: Default::default(),
             memory: Default::default(),
+            network: Default::default(),
             numbers: Default::default(),
             objects: Default::default(),
             checker: checker::Checker::new(&config),
             faults: Default::default(),
-            schedule: schedule::Schedule::new(config.timing),
+            schedule: schedule::Schedule::new(&config),
             service: Default::default(),
             spares: Default::default(),
             landings: Vec::new(),

@@ -19,14 +19,19 @@ impl State {
                 Some(number) if self.numbers.taken.contains_key(&number) => {}
                 Some(number) => return Ok(number),
                 None if self.numbers.taken.len() >= RANGE.len() => return Err(libc::ENOMEM),
-                None => self.numbers.fresh = RANGE,
+                None => {
+                    self.numbers.fresh = match &self.config.clone().folder {
+                        Some(folder) => self.next_block(folder, self.numbers.taken.len())?,
+                        None => RANGE,
+                    }
+                }
             }
         }
     }
 
     pub(super) fn free_number(&mut self, number: u32) {
-        self.numbers.taken.remove(&number);
-        if self.config.reuse_numbers.unwrap_or(self.is_hostile()) {
+        let was_ours = self.numbers.taken.remove(&number).is_some();
+        if was_ours && self.config.reuse_numbers.unwrap_or(self.is_hostile()) {
             self.numbers.freed.push(number);
         }
     }

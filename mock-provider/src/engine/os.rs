@@ -41,12 +41,52 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Res
     }
 }
 
-/// A zeroed file that lives in memory and has no name.
+/// Asks the scheduler to let this thread in promptly, ahead of one that spins. Kernels before 6.12
+/// take no notice.
+pub(crate) fn prefer_short_turns() {
+    // SAFETY: the record is plain data of the size that is passed.
+    unsafe {
+        let (mut attr, size): (libc::sched_attr, _) =
+            (std::mem::zeroed(), size_of::<libc::sched_attr>());
+        if libc::syscall(libc::SYS_sched_getattr, 0, &mut attr, size, 0) == 0
+            && attr.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attr.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &attr, 0);
+        }
+    }
+}
+
+/// Runs `body`, whose calls of the C library would otherwise let the program cancel this thread.
+pub(crate) fn uncancellable<R>(body: impl FnOnce() -> R) -> R {
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+    }
+    const DISABLED: i32 = 1;
+    let mut old = 0;
+    // SAFETY: one integer is written.
+    unsafe { pthread_setcancelstate(DISABLED, &mut old) };
+    let result = body();
+    // SAFETY: as above. A deferred cancellation waits for the next cancellation point.
+    unsafe { pthread_setcancelstate(old, &mut old) };
+    result
+}
+
+pub(crate) fn user() -> libc::uid_t {
+    // SAFETY: no memory is involved.
+    unsafe { libc::geteuid() }
+}
+
+/// A zeroed file that lives in memory, has no name and cannot shrink.
 pub(crate) fn memory_file(length: usize) -> io::Result<OwnedFd> {
+    let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
     // SAFETY: the name is a C string, and the descriptor is new.
-    let file =
-        File::from(unsafe { own(libc::memfd_create(c"rdma-mock".as_ptr(), libc::MFD_CLOEXEC)) }?);
+    let file = File::from(unsafe { own(libc::memfd_create(c"rdma-mock".as_ptr(), flags)) }?);
     file.set_len(length as u64)?;
+    // SAFETY: the command takes an integer.
+    if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
     Ok(file.into())
 }
 

@@ -120,9 +120,16 @@ impl State {
 
     /// Lets a request that was told to wait try again.
     pub(super) fn wake(&mut self, waiter: Waiter) {
-        let Some(id) = self.find_queue(waiter.from) else { return };
+        if let Some(link) = waiter.link {
+            self.wake_foreign(link, waiter);
+        } else if let Some(id) = self.find_queue(waiter.from) {
+            self.wake_request(id, waiter.sequence);
+        }
+    }
+
+    pub(super) fn wake_request(&mut self, id: QueueId, sequence: u32) {
         let waits = |work: &Work| {
-            work.progress.sequence == waiter.sequence && work.progress.stall == Stall::NotReady
+            work.progress.sequence == sequence && work.progress.stall == Stall::NotReady
         };
         if let Some(work) = self.unstall(id, waits) {
             self.send_again(id, work);
@@ -136,6 +143,12 @@ impl State {
                 self.send_again(id, work);
             }
         }
+        for id in self.receives.select(|queue| !queue.waiters.is_empty()) {
+            let waiters = &mut self.receives[id].waiters;
+            let foreign: Vec<_> = waiters.iter().copied().filter(|it| it.link.is_some()).collect();
+            waiters.retain(|it| it.link.is_none());
+            foreign.into_iter().for_each(|waiter| self.wake(waiter));
+        }
     }
 
     /// Fixes how a request ends. Its completion follows in its turn.
@@ -147,7 +160,10 @@ impl State {
             queue.halted |= queue.config.on_error != OnError::Continue;
             queue.attempt = self.schedule.next_attempt();
         }
-        queue.flying.push_back(work);
+        match queue.concluded() {
+            all if all == queue.flying.len() => queue.flying.push_back(work),
+            some => queue.flying.insert(some, work),
+        }
     }
 
     /// Completes one concluded request, and tells whether there was one.
@@ -155,26 +171,17 @@ impl State {
     pub(super) fn retire_one(&mut self, id: QueueId) -> bool {
         let hostile = self.is_hostile();
         let queue = &mut self.queues[id];
-        let concluded = |work: &Work| work.progress.status.is_some();
-        let work = if queue.config.ordered {
-            queue
-                .flying
-                .front()
-                .is_some_and(|work| concluded(work))
-                .then(|| queue.flying.pop_front())
-                .flatten()
-        } else if queue.config.completes_in_order {
-            let age = |work: &Work| queue.sequence.wrapping_sub(work.progress.sequence);
-            let all = queue.flying.iter().chain(&queue.stalled).chain(&queue.waiting);
-            let oldest = all.map(|work| age(work)).max();
-            let index = queue.flying.iter().position(|it| concluded(it) && Some(age(it)) == oldest);
-            index.and_then(|index| queue.flying.remove(index))
-        } else {
-            let start = if hostile { self.schedule.below(queue.flying.len().max(1)) } else { 0 };
-            let index = (start..queue.flying.len())
-                .chain(0..start)
-                .find(|&index| concluded(&queue.flying[index]));
-            index.and_then(|index| queue.flying.remove(index))
+        let work = match queue.flying.front() {
+            Some(first) if first.is_concluded() && queue.config.ordered => queue.flying.pop_front(),
+            Some(first) if first.is_concluded() => {
+                if queue.config.completes_in_order {
+                    queue.pop_oldest_if_concluded()
+                } else {
+                    let index = if hostile { self.schedule.below(queue.concluded()) } else { 0 };
+                    queue.flying.remove(index)
+                }
+            }
+            _ => None,
         };
         let Some(work) = work else { return false };
         if self.finish_send(id, work) != Status::Success

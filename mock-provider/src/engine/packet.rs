@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::link::LinkId;
 use super::span::Span;
 use super::{Address, Op};
 use crate::Status;
@@ -28,6 +29,8 @@ pub(super) struct Packet {
     /// The remote address, or a send's tag.
     pub address: u64,
     pub immediate: u64,
+    /// The link that it came by, if it is from another process.
+    pub link: Option<LinkId>,
 }
 
 impl Packet {
@@ -37,8 +40,8 @@ impl Packet {
     pub const INVALIDATE: u8 = 8;
     pub const EARLY: u8 = 16;
     pub const RELIABLE: u8 = 32;
-    /// It came from another process.
-    pub const FOREIGN: u8 = 64;
+    /// On a link: its bytes follow the 16 of a multicast group.
+    pub const GROUP: u8 = 64;
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0

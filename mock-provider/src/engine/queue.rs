@@ -216,6 +216,8 @@ pub(crate) struct Queue {
     /// Slots of unsignalled requests, which the next completion frees.
     pub(super) unreported: u32,
     pub(super) sequence: u32,
+    /// With `completes_in_order`: every request up to this sequence number has completed.
+    retired: u32,
     pub(super) attempt: u32,
     /// An event to raise once it has nothing left to do.
     pub(super) owed_event: Option<EventKind>,
@@ -264,6 +266,47 @@ impl Queue {
         !self.unserved.is_empty()
     }
 
+    /// How many of `flying` have concluded. They come first.
+    #[inline]
+    pub(super) fn concluded(&self) -> usize {
+        match self.flying.back() {
+            Some(last) if !last.is_concluded() => {
+                self.flying.partition_point(|it| it.is_concluded())
+            }
+            _ => self.flying.len(),
+        }
+    }
+
+    /// Whether what it sends next follows a request that another process has yet to answer.
+    #[inline]
+    pub(super) fn is_pipelining(&self) -> bool {
+        self.config.ordered && self.flying.back().is_some_and(|last| !last.is_concluded())
+    }
+
+    /// The place in `flying` of the first request that awaits an answer and passes `test`.
+    #[inline]
+    pub(super) fn find_unanswered(&self, test: impl Fn(&Work) -> bool) -> Option<usize> {
+        let first = self.concluded();
+        let end =
+            if self.config.ordered { self.flying.len().min(first + 1) } else { self.flying.len() };
+        (first..end).find(|&index| test(&self.flying[index]))
+    }
+
+    /// For a queue that is not `ordered`, whose lists are in no order.
+    pub(super) fn pop_oldest_if_concluded(&mut self) -> Option<Box<Work>> {
+        let mut oldest = self.flying.front()?.progress.sequence;
+        if oldest != self.retired.wrapping_add(1) {
+            let all = self.flying.iter().chain(&self.stalled).chain(&self.waiting);
+            oldest = all
+                .map(|it| it.progress.sequence)
+                .max_by_key(|&it| self.sequence.wrapping_sub(it))?;
+        }
+        let index =
+            (0..self.concluded()).find(|&it| self.flying[it].progress.sequence == oldest)?;
+        self.retired = oldest;
+        self.flying.remove(index)
+    }
+
     pub(super) fn pop_oldest(&mut self) -> Option<Box<Work>> {
         self.flying
             .pop_front()
@@ -290,6 +333,7 @@ impl State {
             used: 0,
             unreported: 0,
             sequence: 0,
+            retired: 0,
             attempt: self.schedule.next_attempt(),
             owed_event: None,
             arrivals: Vec::new(),
@@ -463,6 +507,7 @@ impl State {
         if !members.contains(&id) {
             members.push(id);
         }
+        self.announce_member(self.queues[id].number, group);
     }
 
     /// Tells whether it was a member.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::completion::Release;
+use super::link::LinkId;
 use super::packet::Packet;
 use super::request::Work;
 use super::schedule::Task;
@@ -61,6 +62,13 @@ pub(super) struct Waiter {
     pub from: u32,
     pub sequence: u32,
     pub target: QueueId,
+    pub link: Option<LinkId>,
+}
+
+impl Waiter {
+    pub fn new(packet: &Packet, target: QueueId) -> Self {
+        Self { from: packet.from.number, sequence: packet.sequence, target, link: packet.link }
+    }
 }
 
 pub(super) struct Unexpected {

@@ -107,6 +107,8 @@ pub(super) struct Progress {
     pub attempt: u32,
     /// Bytes sent in this try.
     pub sent: u32,
+    /// Where it went, if that was another process.
+    pub to: Address,
     pub status: Option<Status>,
     /// It took effect, but the acknowledgement was lost.
     pub executed: Option<Status>,
@@ -137,6 +139,14 @@ pub(super) struct Work {
     pub progress: Progress,
     pub ignore: u64,
     pub source: Option<Address>,
+}
+
+impl Work {
+    /// Whether it is known how it ends.
+    #[inline]
+    pub fn is_concluded(&self) -> bool {
+        self.progress.status.is_some()
+    }
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
+use super::link::LinkId;
 use super::memory::{RemoteAccess, Target};
 use super::packet::{Packet, Payload, Verdict};
 use super::receive::{Unexpected, Waiter};
@@ -14,6 +15,7 @@ use crate::Status;
 /// A send or write of which only a part has come.
 pub(super) struct Arrival {
     from: u32,
+    link: Option<LinkId>,
     attempt: u32,
     sequence: u32,
     received: u32,
@@ -119,10 +121,10 @@ impl State {
         if queue.config.known_senders.as_ref().is_some_and(|known| !known.contains(&packet.from)) {
             return Some(Verdict::Failed(Status::UnknownSender));
         }
-        if !queue.config.needs_polling || packet.has(Packet::FOREIGN) || packet.offset > 0 {
+        if !queue.config.needs_polling || packet.link.is_some() || packet.offset > 0 {
             return None;
         }
-        let waiter = Waiter { from: packet.from.number, sequence: packet.sequence, target: id };
+        let waiter = Waiter::new(packet, id);
         if queue.served.remove(&(waiter.from, waiter.sequence)) {
             return None;
         }
@@ -295,6 +297,7 @@ impl State {
         }
         let mut arrival = Arrival {
             from,
+            link: packet.link,
             attempt,
             sequence,
             received: 0,
@@ -328,7 +331,7 @@ impl State {
             let queue = &mut self.receives[receives];
             if packet.op != Op::Send || queue.unexpected_bytes >= queue.config.unexpected_bytes {
                 if packet.has(Packet::RELIABLE) {
-                    queue.waiters.push_back(Waiter { from, sequence, target: id });
+                    queue.waiters.push_back(Waiter::new(packet, id));
                 }
                 return Err(Verdict::NotReady(delay));
             }
@@ -355,6 +358,17 @@ impl State {
         queue.unpolled = queue.unpolled.saturating_sub(1);
         work.watched_since = None;
         self.offer(receives, work, true);
+    }
+
+    /// Gives up on the messages that a process was in the middle of when it ended.
+    pub(super) fn abandon_arrivals(&mut self, link: LinkId) {
+        let is_cut = |arrival: &Arrival| arrival.link == Some(link);
+        for id in self.queues.select(|queue| queue.arrivals.iter().any(is_cut)) {
+            while let Some(index) = self.queues[id].arrivals.iter().position(is_cut) {
+                let arrival = self.queues[id].arrivals.swap_remove(index);
+                self.abandon(id, arrival);
+            }
+        }
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::{CqId, EventsId, QueueId, ReceiveId, State};
-use crate::builder::Timing;
+use crate::builder::{Config, Timing};
 
 /// What a C call takes on a hostile fabric's clock.
 const TICK: Duration = Duration::from_micros(1);
@@ -27,6 +27,8 @@ pub(super) enum Timer {
 
 pub(super) struct Schedule {
     timing: Timing,
+    /// Other processes live by the real clock, so even a hostile fabric shares it with them.
+    pub is_real_time: bool,
     tasks: VecDeque<Task>,
     /// By time, then by order of setting.
     timers: BTreeMap<(Duration, u32), Timer>,
@@ -44,9 +46,12 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(timing: Timing) -> Self {
+    pub fn new(config: &Config) -> Self {
+        let timing = config.timing;
         Self {
             timing,
+            is_real_time: timing == Timing::Immediate
+                || (timing != Timing::Manual && config.folder.is_some()),
             tasks: VecDeque::new(),
             timers: BTreeMap::new(),
             start: Instant::now(),
@@ -141,7 +146,8 @@ impl State {
     }
 
     pub fn now(&self) -> Duration {
-        let real = if self.is_immediate() { self.schedule.start.elapsed() } else { Duration::ZERO };
+        let real =
+            if self.schedule.is_real_time { self.schedule.start.elapsed() } else { Duration::ZERO };
         self.schedule.clock + real
     }
 
@@ -154,7 +160,7 @@ impl State {
         let soonest = self.schedule.next_timer().is_none_or(|next| time < next);
         let order = self.schedule.next_attempt();
         self.schedule.timers.insert((time, order), timer);
-        if soonest && self.is_immediate() {
+        if soonest && self.schedule.is_real_time {
             self.rouse_service();
         }
     }
@@ -241,7 +247,7 @@ impl State {
     pub(super) fn stir(&mut self) {
         self.schedule.calls += 1;
         if self.is_hostile() {
-            self.schedule.clock += TICK;
+            self.schedule.clock += if self.schedule.is_real_time { Duration::ZERO } else { TICK };
             self.fire_due_timers();
             if self.hostile_chance(8) {
                 self.step_at_random();
@@ -251,6 +257,12 @@ impl State {
 
     #[inline]
     pub(super) fn before_poll(&mut self, _cq: CqId) {
+        if self.network.has_links() {
+            self.service.note_poll();
+            if self.exchange(true) {
+                self.schedule.note_progress();
+            }
+        }
         if self.is_immediate() {
             self.run();
         } else if self.hostile_chance(2) {
@@ -266,6 +278,9 @@ impl State {
 
     /// The program may stop calling, and wait for a descriptor.
     pub(super) fn expect_sleep(&mut self) {
+        if self.schedule.armed > 0 && self.network.has_links() {
+            self.hand_over_links();
+        }
         if self.is_hostile() && self.service.is_patient() {
             self.rouse_service();
         }
@@ -284,9 +299,8 @@ impl State {
                 sleeper.and_then(|id| state.cqs.get(id)).is_some_and(|cq| cq.is_armed())
             };
             while sleeps(self) && self.step() {}
-            if self.service.is_parked()
-                && (self.schedule.has_tasks() || self.schedule.next_timer().is_some())
-            {
+            let clock_stands = !self.schedule.is_real_time && self.schedule.next_timer().is_some();
+            if self.service.is_parked() && (self.schedule.has_tasks() || clock_stands) {
                 self.rouse_service();
             }
         }

@@ -16,6 +16,10 @@ impl Hasher for Multiply {
         bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
     }
 
+    fn write_u16(&mut self, value: u16) {
+        self.write_u64(value.into());
+    }
+
     fn write_u32(&mut self, value: u32) {
         self.write_u64(value.into());
     }

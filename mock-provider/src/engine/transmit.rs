@@ -1,5 +1,6 @@
 //! The requester's side: sending the next piece of a queue's work.
 
+use super::link::block_of;
 use super::packet::{Packet, Payload, Verdict};
 use super::request::{Stall, Work};
 use super::span::{self, Span};
@@ -59,6 +60,12 @@ impl State {
     /// Sends one packet, and tells whether anything happened.
     fn transmit(&mut self, id: QueueId) -> bool {
         let Some(mut work) = self.next_to_send(id) else { return false };
+        let nowhere = Route { to: Address { device: Address::NO_DEVICE, number: 0 }, secret: 0 };
+        let route = work.request.route.or(self.queues[id].config.peer).unwrap_or(nowhere);
+        if self.queues[id].is_pipelining() && !self.may_follow(id, &mut work, route.to) {
+            self.queues[id].waiting.push_front(work);
+            return false;
+        }
         if work.progress.sent == 0 {
             let queue = &self.queues[id];
             let pipelined = queue.config.ordered && queue.config.reliable;
@@ -75,17 +82,36 @@ impl State {
             self.stall(id, work, Stall::Delayed, Some(time));
             return true;
         }
-        let nowhere = Route { to: Address { device: Address::NO_DEVICE, number: 0 }, secret: 0 };
-        let route = work.request.route.or(self.queues[id].config.peer).unwrap_or(nowhere);
         if !self.link_carries(id, &work, route.to.device) {
             self.judge(id, work, Verdict::Silence);
         } else if let Some(status) = work.progress.executed {
             self.answered(id, work, status);
         } else {
             let packet = self.packet(id, &work, route);
+            if work.request.group.is_none()
+                && let Some(link) = self.link_to(route.to.number)
+            {
+                return self.send_there(id, link, work, packet);
+            }
             self.send_here(id, work, packet);
         }
         true
+    }
+
+    /// Whether a request may go before those ahead of it are answered. It must be sure to take the
+    /// same link, since any other fate would overtake them.
+    #[inline]
+    fn may_follow(&self, id: QueueId, work: &mut Work, to: Address) -> bool {
+        let (queue, op) = (&self.queues[id], work.request.op);
+        queue.flying.back().map(|last| (last.progress.to, last.progress.attempt))
+            == Some((to, queue.attempt))
+            && (matches!(op, Op::Send | Op::Write) || op.fetches())
+            && work.request.outcome.is_none()
+            && work.progress.not_before.is_none()
+            && !queue.dead
+            && self.port_is_up(queue.config.device, queue.config.port)
+            && !self.may_lose_packets()
+            && self.memory.resolve(work, op.fetches())
     }
 
     /// Ends a request that needs no peer or cannot leave. Otherwise its `spans` are ready.
@@ -140,6 +166,7 @@ impl State {
             },
             address: if request.op == Op::Send { request.tag } else { request.remote_address },
             immediate: request.immediate.unwrap_or(0),
+            link: None,
         }
     }
 
@@ -153,6 +180,7 @@ impl State {
         };
         let verdict = if let Some(group) = work.request.group {
             self.deliver_to_group(group, packet, payload);
+            self.multicast(group, packet, payload);
             Verdict::Accepted
         } else {
             if !packet.op.fetches() && packet.has(Packet::RELIABLE) {
@@ -176,9 +204,13 @@ impl State {
     }
 
     pub(super) fn deliver_to_group(&mut self, group: u128, mut packet: Packet, payload: Payload) {
+        // A process with several blocks gets a copy for each.
+        let block = packet.link.map(|_| block_of(packet.to.number));
         for index in 0..self.groups.get(&group).map_or(0, Vec::len) {
             packet.to = self.queues[self.groups[&group][index]].address();
-            if !self.is_partitioned(packet.from.device, packet.to.device) {
+            if block.is_none_or(|block| block == block_of(packet.to.number))
+                && !self.is_partitioned(packet.from.device, packet.to.device)
+            {
                 self.respond(&packet, payload);
             }
         }

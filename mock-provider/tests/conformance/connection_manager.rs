@@ -8,6 +8,7 @@ use crate::harness::cm::*;
 use crate::harness::*;
 
 cases! {
+    one process:
     calls_out_of_order_give_einval
     a_port_has_one_owner_in_each_space
     only_a_specific_address_picks_a_device

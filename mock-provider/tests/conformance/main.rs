@@ -6,27 +6,30 @@
 // Every pointer here is one that the library gave out, or memory that is never freed.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-/// Makes two tests of each function that takes a `&Bench`. One listed after `softroce only` is a
-/// known difference, which `docs/mock-fidelity.md` explains.
+/// Makes tests of each function that takes a `&Bench`: on the mock, on Soft-RoCE, and, unless they
+/// are for `one process`, on two mocks that are joined as processes are.
 macro_rules! cases {
-    ($($case:ident)* $(; softroce only: $($real:ident)*)?) => {
-        mod mock {
+    (one process: $($case:ident)*) => {
+        cases!(@on mock $($case)*);
+        mod softroce {
             $(#[test]
+            #[ignore = "needs Soft-RoCE"]
             fn $case() {
-                super::$case(&crate::harness::Bench::mock());
+                super::$case(&crate::harness::Bench::softroce());
             })*
         }
-        mod softroce {
-            $(cases!(@softroce $case);)*
-            $($(cases!(@softroce $real);)*)?
+    };
+    (@on $bench:ident $($case:ident)*) => {
+        mod $bench {
+            $(#[test]
+            fn $case() {
+                super::$case(&crate::harness::Bench::$bench());
+            })*
         }
     };
-    (@softroce $case:ident) => {
-        #[test]
-        #[ignore = "needs Soft-RoCE"]
-        fn $case() {
-            super::$case(&crate::harness::Bench::softroce());
-        }
+    ($($case:ident)*) => {
+        cases!(one process: $($case)*);
+        cases!(@on linked_mock $($case)*);
     };
 }
 

@@ -1,6 +1,8 @@
 //! The two devices that a case runs on.
 
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,7 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 const WATCH: Duration = Duration::from_millis(60);
 
 enum Backend {
-    Mock(Fabric),
+    /// With two fabrics, A is on the first and B on the second, joined as processes are.
+    Mock(Vec<Fabric>, #[allow(dead_code)] Option<Scratch>),
     /// Cases take turns, since they share the devices and the locked-memory account.
     SoftRoce(#[allow(dead_code)] MutexGuard<'static, ()>),
 }
@@ -74,24 +77,47 @@ impl Bench {
         Self::new(CmLibrary::load().unwrap(), Backend::SoftRoce(turn))
     }
 
+    fn imitation() -> Builder {
+        Fabric::builder().profile(Profile::Rxe).patience(PATIENCE)
+    }
+
     pub fn mock() -> Self {
-        let fabric = Fabric::builder().profile(Profile::Rxe).patience(PATIENCE).build();
-        Self::new(fabric.cm(), Backend::Mock(fabric))
+        Self::on(Self::imitation()).unchecked()
+    }
+
+    pub fn linked_mock() -> Self {
+        Self::linked(Self::imitation()).unchecked()
+    }
+
+    fn unchecked(mut self) -> Self {
+        self.checked = false;
+        self
     }
 
     /// For a case that only the mock can run.
     pub fn on(builder: Builder) -> Self {
         let fabric = builder.build();
-        let mut bench = Self::new(fabric.cm(), Backend::Mock(fabric));
-        bench.checked = true;
-        bench
+        Self::new(fabric.cm(), Backend::Mock(vec![fabric], None))
+    }
+
+    /// As [`on`](Self::on), but all traffic takes the way between processes.
+    pub fn linked(builder: Builder) -> Self {
+        let folder = Scratch::new();
+        let fabrics =
+            vec![builder.clone().shared(&folder.0).build(), builder.shared(&folder.0).build()];
+        Self::new(fabrics[0].cm(), Backend::Mock(fabrics, Some(folder)))
+    }
+
+    /// None on Soft-RoCE.
+    pub fn fabrics(&self) -> &[Fabric] {
+        match &self.backend {
+            Backend::Mock(fabrics, _) => fabrics,
+            Backend::SoftRoce(_) => &[],
+        }
     }
 
     pub fn fabric(&self) -> &Fabric {
-        match &self.backend {
-            Backend::Mock(fabric) => fabric,
-            Backend::SoftRoce(_) => panic!("this case needs the mock"),
-        }
+        &self.fabrics()[0]
     }
 
     /// Takes the one violation that there must be, and gives its text.
@@ -106,8 +132,12 @@ impl Bench {
 
     fn new(cm: CmLibrary, backend: Backend) -> Self {
         let lib = cm.verbs().unwrap().clone();
-        let (a, b) = (Node::open(&lib, 0), Node::open(&lib, 1));
-        Self { lib, cm, a, b, queue_pairs: RefCell::default(), checked: false, backend }
+        let second = match &backend {
+            Backend::Mock(fabrics, _) => fabrics[fabrics.len() - 1].verbs(),
+            Backend::SoftRoce(_) => lib.clone(),
+        };
+        let (a, b) = (Node::open(&lib, 0), Node::open(&second, 1));
+        Self { lib, cm, a, b, queue_pairs: RefCell::default(), checked: true, backend }
     }
 
     /// Tries until there is a result.
@@ -119,9 +149,7 @@ impl Bench {
                 return result;
             }
             assert!(start.elapsed() < PATIENCE, "it never happened");
-            if let Backend::Mock(fabric) = &self.backend {
-                fabric.advance(Duration::from_millis(1));
-            }
+            self.fabrics().iter().for_each(|fabric| fabric.advance(Duration::from_millis(1)));
             std::thread::yield_now();
         }
     }
@@ -133,7 +161,9 @@ impl Bench {
 
     pub fn watch_for(&self, time: Duration) {
         match &self.backend {
-            Backend::Mock(fabric) => fabric.advance(time),
+            Backend::Mock(fabrics, _) => {
+                (0..20).flat_map(|_| fabrics).for_each(|fabric| fabric.advance(time / 20));
+            }
             Backend::SoftRoce(_) => std::thread::sleep(time),
         }
     }
@@ -151,7 +181,7 @@ impl Bench {
                 unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &self.0) };
             }
         }
-        if let Backend::Mock(fabric) = &self.backend {
+        if let Some(fabric) = self.fabrics().first() {
             let limit = if bytes == 0 { 0 } else { bytes as u64 + fabric.counters().locked_bytes };
             fabric.inject(Fault::locked_memory(limit));
             return body();
@@ -241,7 +271,7 @@ fn pinned_bytes() -> usize {
 
 impl Drop for Bench {
     fn drop(&mut self) {
-        let untaken = if self.checked { self.fabric().take_violations() } else { Vec::new() };
+        let mut found: Vec<_> = self.fabrics().iter().flat_map(Fabric::take_violations).collect();
         // Left alone, they would go on retrying. After a failure an event may be unacknowledged.
         for qp in self.queue_pairs.take().into_iter().filter(|_| !std::thread::panicking()) {
             unsafe { self.lib.ibv_destroy_qp(qp) };
@@ -249,13 +279,29 @@ impl Drop for Bench {
         for node in [self.a, self.b] {
             unsafe { self.lib.ibv_close_device(node.context) };
         }
-        // The cases misuse the library on purpose, but never in a way that would crash it.
-        if let Backend::Mock(fabric) = &self.backend {
+        // Conformance cases misuse the library on purpose, but never in a way that would crash it.
+        found.retain(|violation| self.checked || violation.rule() == Rule::Crash);
+        for fabric in self.fabrics() {
             fabric.take_leaks();
-            let mut crashes = fabric.take_violations();
-            crashes.retain(|violation| violation.rule() == Rule::Crash);
-            crashes.extend(untaken);
-            assert!(crashes.is_empty() || std::thread::panicking(), "{crashes:?}");
+            found
+                .extend(fabric.take_violations().into_iter().filter(|it| it.rule() == Rule::Crash));
         }
+        assert!(found.is_empty() || std::thread::panicking(), "{found:?}");
+    }
+}
+
+/// The name of a temporary folder, which is removed with all that it holds.
+pub struct Scratch(pub PathBuf);
+
+impl Scratch {
+    pub fn new() -> Self {
+        let unique = RandomState::new().hash_one(std::process::id());
+        Self(std::env::temp_dir().join(format!("rdma-mock-test-{unique:x}")))
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        _ = std::fs::remove_dir_all(&self.0);
     }
 }

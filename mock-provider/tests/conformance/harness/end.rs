@@ -34,7 +34,7 @@ impl Default for Setup {
     }
 }
 
-/// Two zeroed, registered pages.
+/// Zeroed, registered pages: two, unless a length is given.
 #[derive(Clone, Copy)]
 pub struct Memory {
     pub mr: *mut ibv_mr,
@@ -47,15 +47,28 @@ impl Memory {
     pub const LEN: usize = 2 * PAGE;
 
     pub fn map(protection: i32) -> *mut libc::c_void {
+        Self::map_bytes(protection, Self::LEN)
+    }
+
+    fn map_bytes(protection: i32, length: usize) -> *mut libc::c_void {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        let start = unsafe { libc::mmap(null_mut(), Self::LEN, protection, flags, -1, 0) };
+        let start = unsafe { libc::mmap(null_mut(), length, protection, flags, -1, 0) };
         assert_ne!(start, libc::MAP_FAILED);
         start
     }
 
     pub fn new(bench: &Bench, pd: *mut ibv_pd, access: ibv_access_flags) -> Self {
-        let start = Self::map(libc::PROT_READ | libc::PROT_WRITE);
-        let mr = created(unsafe { bench.lib.reg_mr(pd, start, Self::LEN, access.0) });
+        Self::with_length(bench, pd, access, Self::LEN)
+    }
+
+    pub fn with_length(
+        bench: &Bench,
+        pd: *mut ibv_pd,
+        access: ibv_access_flags,
+        length: usize,
+    ) -> Self {
+        let start = Self::map_bytes(libc::PROT_READ | libc::PROT_WRITE, length);
+        let mr = created(unsafe { bench.lib.reg_mr(pd, start, length, access.0) });
         unsafe { Self { mr, lkey: (*mr).lkey, rkey: (*mr).rkey, start: start.cast() } }
     }
 
@@ -72,7 +85,9 @@ impl Memory {
     }
 
     pub fn read(&self, offset: usize, length: usize) -> Vec<u8> {
-        (offset..offset + length).map(|at| unsafe { self.start.add(at).read_volatile() }).collect()
+        let mut bytes = vec![0; length];
+        unsafe { rdma_sys_support::racy_copy(self.start.add(offset), bytes.as_mut_ptr(), length) };
+        bytes
     }
 
     pub fn is_untouched(&self) -> bool {

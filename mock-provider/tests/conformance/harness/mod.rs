@@ -6,7 +6,7 @@ mod request;
 
 pub use std::ptr::null_mut;
 
-pub use bench::{Bench, Node};
+pub use bench::{Bench, Node, Scratch};
 pub use end::{End, Memory, Setup};
 pub use ibverbs_sys::*;
 pub use libc::{EAGAIN, EBUSY, EINVAL, ENODATA, ENOENT, ENOMEM, EOPNOTSUPP};

@@ -191,7 +191,7 @@ fn a_batch_is_left_open_when_its_queue_pair_goes() {
 #[test]
 fn a_leak_fails_the_test_unless_it_is_taken() {
     let leak = |fabric: &Fabric| _ = Node::open(&fabric.verbs(), 0);
-    let report = panic_of(|| leak(&Fabric::new()));
+    let report = panic_of(|| leak(&Fabric::builder().patience(Duration::ZERO).build()));
     assert!(report.contains("Leak: ibv_alloc_pd(pd#"), "{report}");
 
     let fabric = Fabric::new();

@@ -237,8 +237,9 @@ fn open_and_close(fabric: &Fabric, careful: bool) {
 
 #[test]
 fn a_sweep_fails_every_call_and_finds_the_leak_on_an_error_path() {
-    assert_eq!(sweep(Fabric::builder(), |fabric| open_and_close(fabric, true)), 5);
-    let report = panic_of(|| _ = sweep(Fabric::builder(), |fabric| open_and_close(fabric, false)));
+    let builder = || Fabric::builder().patience(Duration::ZERO);
+    assert_eq!(sweep(builder(), |fabric| open_and_close(fabric, true)), 5);
+    let report = panic_of(|| _ = sweep(builder(), |fabric| open_and_close(fabric, false)));
     assert!(report.contains("Leak: ibv_open_device"), "{report}");
 }
 

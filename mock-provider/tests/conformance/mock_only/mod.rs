@@ -4,6 +4,8 @@ mod checker;
 mod fabrics;
 mod faults;
 mod features;
+mod links;
+mod processes;
 mod profiles;
 mod timing;
 

@@ -1,0 +1,162 @@
+//! Requests and replies as records. Decoding gives `None` for what no peer should have written.
+
+use std::time::Duration;
+
+use super::ring::Header;
+use crate::Status;
+use crate::engine::packet::{Packet, Verdict};
+use crate::engine::{Address, Op};
+use crate::status::NAMES;
+
+/// Opens every link. It changes whenever the records or the rings do.
+pub(super) const VERSION: [u8; 8] = *b"rdmamk01";
+
+const OPS: [Op; 5] = [Op::Send, Op::Write, Op::Read, Op::CompareSwap, Op::FetchAdd];
+
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+fn split(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+#[inline]
+pub(super) fn encode_request(packet: &Packet) -> Header {
+    let Packet { from, to, .. } = *packet;
+    let op = OPS.iter().position(|&op| op == packet.op).unwrap_or(OPS.len()) as u8;
+    [
+        join(0, u32::from_le_bytes([op, packet.flags, packet.protocol, packet.mtu_shift])),
+        join(from.number, to.number),
+        join(packet.attempt, packet.sequence),
+        join(packet.key, packet.token),
+        join(packet.total, packet.offset),
+        join(packet.secret, u32::from(to.device) << 16 | u32::from(from.device)),
+        packet.address,
+        packet.immediate,
+    ]
+}
+
+/// The packet in a record with `length` bytes.
+#[inline]
+pub(super) fn decode_request(header: &Header, length: u32) -> Option<Packet> {
+    let [op, flags, protocol, mtu_shift] = split(header[0]).1.to_le_bytes();
+    let [(from, to), (attempt, sequence), (key, token), (total, offset), (secret, devices)] =
+        [1, 2, 3, 4, 5].map(|index| split(header[index]));
+    let op = *OPS.get(usize::from(op))?;
+    let length = length.checked_sub(if flags & Packet::GROUP != 0 { 16 } else { 0 })?;
+    let sound = if op.fetches() { offset == 0 } else { offset.checked_add(length)? <= total };
+    sound.then(|| Packet {
+        op,
+        flags,
+        protocol,
+        mtu_shift,
+        from: Address { device: devices as u16, number: from },
+        to: Address { device: (devices >> 16) as u16, number: to },
+        attempt,
+        sequence,
+        secret,
+        key,
+        token,
+        total,
+        offset,
+        length,
+        address: header[6],
+        immediate: header[7],
+        link: None,
+    })
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Answer {
+    /// This request, and those before it in the same attempt, were carried out.
+    Done,
+    /// The record's bytes are those of a read or an atomic, from this offset.
+    Fetched(u32),
+    /// Nothing more of this attempt will be carried out.
+    Refused(Verdict),
+    /// A request that found no receive may try again.
+    Ready,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reply {
+    /// The requester's queue.
+    pub number: u32,
+    pub attempt: u32,
+    pub sequence: u32,
+    pub answer: Answer,
+}
+
+impl Reply {
+    pub fn to(packet: &Packet, answer: Answer) -> Self {
+        let Packet { attempt, sequence, .. } = *packet;
+        Self { number: packet.from.number, attempt, sequence, answer }
+    }
+
+    #[inline]
+    pub fn encode(&self) -> Header {
+        let (kind, value) = match self.answer {
+            Answer::Done => (0, 0),
+            Answer::Fetched(offset) => (1, offset.into()),
+            Answer::Ready => (2, 0),
+            Answer::Refused(Verdict::NotReady(delay)) => (3, delay.as_nanos() as u64),
+            Answer::Refused(Verdict::Failed(Status::Raw(code))) => (4, code.into()),
+            Answer::Refused(Verdict::Failed(status)) => {
+                (5, NAMES.iter().take_while(|entry| entry.0 != status).count() as u64)
+            }
+            Answer::Refused(Verdict::Absent) => (6, 0),
+            Answer::Refused(_) => (7, 0),
+        };
+        [join(0, kind), self.number.into(), join(self.attempt, self.sequence), value, 0, 0, 0, 0]
+    }
+
+    #[inline]
+    pub fn decode(header: &Header) -> Option<Self> {
+        let ((attempt, sequence), value) = (split(header[2]), header[3]);
+        let answer = match split(header[0]).1 {
+            0 => Answer::Done,
+            1 => Answer::Fetched(value.try_into().ok()?),
+            2 => Answer::Ready,
+            kind => Answer::Refused(match kind {
+                3 => Verdict::NotReady(Duration::from_nanos(value)),
+                4 => Verdict::Failed(Status::Raw(value.try_into().ok()?)),
+                5 => Verdict::Failed(NAMES.get(value as usize)?.0),
+                6 => Verdict::Absent,
+                7 => Verdict::Silence,
+                _ => return None,
+            }),
+        };
+        Some(Self { number: header[1] as u32, attempt, sequence, answer })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packet_cannot_reach_beyond_its_request() {
+        let write = Packet { op: Op::Write, total: 10, offset: 4, ..Packet::default() };
+        let decodes = |packet, length| decode_request(&encode_request(&packet), length).is_some();
+        assert!(decodes(write, 6));
+        assert!(!decodes(write, 7));
+        assert!(!decodes(Packet { offset: u32::MAX, ..write }, 2));
+        assert!(!decodes(Packet { op: Op::Read, ..write }, 0));
+        assert!(!decodes(Packet { op: Op::Bind, ..write }, 0));
+        assert!(!decodes(Packet { flags: Packet::GROUP, ..write }, 6));
+    }
+
+    #[test]
+    fn every_status_crosses_and_nothing_else_does() {
+        for status in NAMES.iter().map(|entry| entry.0).chain([Status::Raw(7)]) {
+            let reply = Reply::to(&Packet::default(), Answer::Refused(Verdict::Failed(status)));
+            assert_eq!(
+                format!("{:?}", Reply::decode(&reply.encode()).unwrap()),
+                format!("{reply:?}")
+            );
+        }
+        assert!(Reply::decode(&[join(0, 8); 8]).is_none());
+        assert!(Reply::decode(&[join(0, 5); 8]).is_none());
+    }
+}
