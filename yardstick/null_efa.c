@@ -66,7 +66,9 @@ static int insert(struct fid_av *av, const void *address, size_t count, fi_addr_
 
 static int get_name(fid_t ep, void *address, size_t *len)
 {
+	static long endpoints;
 	memset(address, 0, *len = ADDRESS_LEN);
+	*(long *)address = endpoints++;
 	return 0;
 }
 

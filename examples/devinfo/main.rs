@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod efa;
 mod verbs;
 
 use std::process::ExitCode;
@@ -31,6 +32,7 @@ fn devinfo(mut arguments: Arguments) -> Result {
         println!("{fabric}{}", if mock.is_some() { " (the mock)" } else { "" });
         let listed = match fabric {
             Fabric::Verbs => verbs::list(&selection, mock.as_ref()),
+            Fabric::Efa => efa::list(&selection, mock.as_ref()),
             _ => continue,
         };
         match listed {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod efa;
 mod exchange;
 mod verbs;
 
@@ -49,6 +50,7 @@ fn pingpong(mut arguments: Arguments) -> Result {
     for fabric in devices.fabrics()? {
         let run = match fabric {
             Fabric::Verbs => run::<verbs::Verbs>,
+            Fabric::Efa => run::<efa::Efa>,
             _ => continue,
         };
         (server, client) = run(fabric, &devices, plan, server, client)?;

@@ -89,19 +89,32 @@ impl Channel {
         if ours.len() > MAX_MESSAGE_LEN {
             return Err("the message is too long for the side channel".into());
         }
-        let mut exchange = || -> io::Result<Vec<u8>> {
-            self.0.write_all(&[&(ours.len() as u16).to_be_bytes(), ours].concat())?;
-            let mut len = [0; 2];
-            self.0.read_exact(&mut len)?;
-            let mut theirs = vec![0; u16::from_be_bytes(len).into()];
-            self.0.read_exact(&mut theirs).map(|()| theirs)
-        };
-        Ok(exchange().map_err(|error| format!("the other end has gone: {error}"))?)
+        Ok(self.send(ours).and_then(|()| self.receive()).map_err(gone)?)
+    }
+
+    fn send(&mut self, ours: &[u8]) -> io::Result<()> {
+        self.0.write_all(&[&(ours.len() as u16).to_be_bytes(), ours].concat())
+    }
+
+    fn receive(&mut self) -> io::Result<Vec<u8>> {
+        let mut len = [0; 2];
+        self.0.read_exact(&mut len)?;
+        let mut theirs = vec![0; u16::from_be_bytes(len).into()];
+        self.0.read_exact(&mut theirs).map(|()| theirs)
     }
 
     /// Waits until the other end has come this far too.
     pub fn meet(&mut self) -> Result {
         self.swap(&[]).map(drop)
+    }
+
+    /// As [`meet`](Self::meet), repeating `work` meanwhile. Both ends may use either.
+    pub fn meet_while(&mut self, mut work: impl FnMut() -> Result) -> Result {
+        self.send(&[]).map_err(gone)?;
+        while !self.has_news()? {
+            work()?;
+        }
+        Ok(self.receive().map(drop).map_err(gone)?)
     }
 
     /// Whether the other end has sent a message or hung up.
@@ -111,4 +124,8 @@ impl Channel {
         self.0.set_nonblocking(false)?;
         Ok(!peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))
     }
+}
+
+fn gone(error: io::Error) -> String {
+    format!("the other end has gone: {error}")
 }

@@ -5,6 +5,8 @@
 
 #![forbid(unsafe_code)]
 
+mod buffers;
+mod efa;
 mod verbs;
 
 use std::process::ExitCode;
@@ -58,6 +60,7 @@ fn yardstick(mut arguments: Arguments) -> Result {
     }
     let received = match fabric {
         Fabric::Verbs => verbs::run(which, messages / DEPTH)?,
+        Fabric::Efa => efa::run(which, messages / DEPTH)?,
         _ => 0,
     };
     if received != messages * SIZE {

@@ -8,7 +8,7 @@ use crate::{Payload, Peer, Refused, RemoteSlice, Result, Sink, Source};
 
 /// Requests that reach the provider together, so that it can ring the NIC once.
 ///
-/// Each is checked as it is added, as by the endpoint's `post_` method of the same name. Dropping the
+/// Each is checked as it is added, as by the endpoint's method of the same name. Dropping the
 /// batch withdraws them all, and drops their payloads.
 #[derive(Debug)]
 #[must_use = "nothing is posted until the batch is submitted"]
@@ -27,13 +27,18 @@ impl Endpoint {
 impl Batch<'_> {
     /// Adds a send.
     #[inline]
-    pub fn send<S: Source>(&mut self, peer: &Peer, source: S, tag: u64) -> Result<(), Refused<S>> {
-        self.send_with(peer, source, tag, &SendOptions::new())
+    pub fn post_send<S: Source>(
+        &mut self,
+        peer: &Peer,
+        source: S,
+        tag: u64,
+    ) -> Result<(), Refused<S>> {
+        self.post_send_with(peer, source, tag, &SendOptions::new())
     }
 
     /// Adds a send with options.
     #[inline]
-    pub fn send_with<S: Source>(
+    pub fn post_send_with<S: Source>(
         &mut self,
         peer: &Peer,
         source: S,
@@ -45,25 +50,25 @@ impl Batch<'_> {
 
     /// Adds a receive.
     #[inline]
-    pub fn recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
+    pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
         self.add(self.0.plan_receive(tag, &RecvOptions::new()), sink)
     }
 
     /// Adds a write.
     #[inline]
-    pub fn write<S: Source>(
+    pub fn post_write<S: Source>(
         &mut self,
         peer: &Peer,
         source: S,
         to: RemoteSlice,
         tag: u64,
     ) -> Result<(), Refused<S>> {
-        self.write_with(peer, source, to, tag, &SendOptions::new())
+        self.post_write_with(peer, source, to, tag, &SendOptions::new())
     }
 
     /// Adds a write with options.
     #[inline]
-    pub fn write_with<S: Source>(
+    pub fn post_write_with<S: Source>(
         &mut self,
         peer: &Peer,
         source: S,
@@ -76,7 +81,7 @@ impl Batch<'_> {
 
     /// Adds a read.
     #[inline]
-    pub fn read<S: Sink>(
+    pub fn post_read<S: Sink>(
         &mut self,
         peer: &Peer,
         sink: S,

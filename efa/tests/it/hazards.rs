@@ -107,7 +107,7 @@ fn a_peer_may_be_dropped_between_staging_and_posting(network: &Network) {
     until(|| {
         let peer = a.add(&b);
         let mut batch = a.endpoint.batch();
-        batch.send(&peer, a.pool.take_copy(b"x").unwrap(), 0).unwrap();
+        batch.post_send(&peer, a.pool.take_copy(b"x").unwrap(), 0).unwrap();
         drop(peer);
         batch.submit().ok()
     });
@@ -119,7 +119,7 @@ fn a_peer_may_be_dropped_between_staging_and_posting(network: &Network) {
 fn a_forgotten_batch_posts_nothing(network: &Network) {
     let mut pair = network.pair();
     let mut batch = pair.a.endpoint.batch();
-    batch.send(&pair.to_b, pair.a.pool.take_copy(b"never").unwrap(), 1).unwrap();
+    batch.post_send(&pair.to_b, pair.a.pool.take_copy(b"never").unwrap(), 1).unwrap();
     std::mem::forget(batch);
     pair.a.endpoint.batch().submit().unwrap();
     pair.b.receive(0);

@@ -170,18 +170,19 @@ fn a_batch_is_posted_or_withdrawn(network: &Network) {
     let mut pair = network.pair();
     pair.a.endpoint.batch().submit().unwrap();
     let mut batch = pair.a.endpoint.batch();
-    batch.send(&pair.to_b, pair.a.pool.take_copy(b"never").unwrap(), 0).unwrap();
-    batch.recv(pair.a.pool.take().unwrap(), 0).unwrap();
+    batch.post_send(&pair.to_b, pair.a.pool.take_copy(b"never").unwrap(), 0).unwrap();
+    batch.post_recv(pair.a.pool.take().unwrap(), 0).unwrap();
     drop(batch);
     assert_eq!((pair.a.endpoint.sends_in_flight(), pair.a.pool.available()), (0, BUFFERS));
 
     let mut batch = pair.b.endpoint.batch();
-    (0..8).for_each(|tag| batch.recv(pair.b.pool.take().unwrap(), tag).unwrap());
+    (0..8).for_each(|tag| batch.post_recv(pair.b.pool.take().unwrap(), tag).unwrap());
     batch.submit().unwrap();
     let mut left: Vec<_> = (0..8).map(|tag| (tag, pair.a.buffer(&[tag as u8]).into())).collect();
     until(|| {
         let mut batch = pair.a.endpoint.batch();
-        left.drain(..).for_each(|(tag, it)| batch.send::<Payload>(&pair.to_b, it, tag).unwrap());
+        left.drain(..)
+            .for_each(|(tag, it)| batch.post_send::<Payload>(&pair.to_b, it, tag).unwrap());
         left = batch.submit().map_or_else(|refused| refused.into_inner().unwrap(), |()| Vec::new());
         pair.a.poll();
         pair.b.poll();

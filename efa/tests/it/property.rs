@@ -130,8 +130,11 @@ impl Side {
         for tag in tags {
             let Ok(buffer) = self.node.pool.take_copy(&[1]) else { break };
             let address = buffer.as_ptr().addr();
-            let added =
-                if tag % 3 == 0 { batch.recv(buffer, tag) } else { batch.send(&peer, buffer, tag) };
+            let added = if tag % 3 == 0 {
+                batch.post_recv(buffer, tag)
+            } else {
+                batch.post_send(&peer, buffer, tag)
+            };
             staged.extend(added.ok().map(|()| (tag, address)));
         }
         if submit {

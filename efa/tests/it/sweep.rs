@@ -71,8 +71,8 @@ fn traffic(a: &mut End, b: &mut End, pool: &Pool) -> Result<()> {
     a.note(4, posted)?;
 
     let mut batch = a.endpoint.batch();
-    batch.send(&to_b, pool.take_copy(b"batch")?, 5)?;
-    batch.write(&to_b, pool.take_copy(b"batch")?, at, 6)?;
+    batch.post_send(&to_b, pool.take_copy(b"batch")?, 5)?;
+    batch.post_write(&to_b, pool.take_copy(b"batch")?, at, 6)?;
     let submitted = batch.submit();
     a.owed.extend([5, 6]);
     if let Err(refused) = submitted {

@@ -1,0 +1,63 @@
+//! The devices of libfabric.
+
+use efa::{CompletionQueue, Device, Discovery, Endpoint, Fabric};
+use rdma_examples::{Result, Selection};
+
+/// Prints the selected devices, once for each fabric that they have, and says how many there are.
+pub fn list(selection: &Selection, mock: Option<&rdma_mock::Fabric>) -> Result<usize> {
+    let search = mock.iter().fold(Discovery::new(), |it, mock| it.library(&mock.efa()));
+    let search = selection.device.iter().fold(search, |it, name| it.name(name));
+    let devices = match selection.provider.as_deref() {
+        None | Some("efa") => {
+            [search.devices()?, search.clone().fabric(Fabric::Direct).devices()?].concat()
+        }
+        Some(provider) => search.provider(provider).devices()?,
+    };
+    for device in &devices {
+        println!("  {} on {}", device.name(), device.fabric_name());
+        if let Err(error) = describe(device) {
+            println!("    {error}");
+        }
+    }
+    Ok(devices.len())
+}
+
+fn describe(device: &Device) -> Result {
+    let (major, minor) = device.library_version();
+    println!("    provider     {} of libfabric {major}.{minor}", device.provider());
+    if let Some(address) = device.pci_address() {
+        println!("    PCI address  {address}");
+    }
+    if let Some(node) = device.numa_node() {
+        println!("    NUMA node    {node}");
+    }
+    if let Some(speed) = device.link_speed() {
+        println!("    link         {} Gbit/s", speed as f64 / 1e9);
+    }
+    // Only an endpoint knows EFA's exact sizes. An IP provider's would listen on its interface.
+    let opened = device.open().and_then(|domain| {
+        let cq = CompletionQueue::new(&domain, 2)?;
+        let endpoint = (device.provider() == "efa").then(|| Endpoint::builder(&cq).build());
+        Ok((cq.event_fd().is_some(), endpoint.transpose()?))
+    });
+    let (has_descriptor, endpoint) =
+        opened.as_ref().map_or((false, None), |it| (it.0, it.1.as_ref()));
+    let it = endpoint.map_or(device.limits(), Endpoint::limits);
+    println!("    depth        {} sends, {} receives", it.max_send_depth, it.max_recv_depth);
+    println!(
+        "    messages     {} bytes in {} pieces, {} inline",
+        it.max_message_len, it.max_pieces, it.max_inline_len
+    );
+    let features = crate::features(&[
+        ("RMA", it.max_rma_len > 0),
+        (
+            "writes by the NIC",
+            it.max_rma_len > 0 && endpoint.is_some_and(|it| !it.emulates_writes()),
+        ),
+        ("tagged messages", it.matching),
+        ("immediate data", it.immediate),
+        ("a descriptor to wait on", has_descriptor),
+    ]);
+    println!("    features     {features}");
+    Ok(opened.map(drop)?)
+}
