@@ -22,6 +22,9 @@ pub struct Span {
     pub key: u32,
 }
 
+/// The largest buffer that takes the fast path, which then need not check its length.
+pub const MAX_PLAIN_LEN: u32 = 4 << 20;
+
 /// What a pool knows of one buffer. It lives outside the registered pages.
 #[repr(C, align(64))]
 pub(crate) struct Header {
@@ -29,6 +32,7 @@ pub(crate) struct Header {
     pub filled: Span,
     /// What a receive may write.
     pub whole: Span,
+    /// Its first domain, or [`DomainId::LARGE`] if it exceeds [`MAX_PLAIN_LEN`].
     pub domain: DomainId,
     pub key: u64,
     pub shelf: *const Shelf,

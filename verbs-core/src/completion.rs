@@ -4,6 +4,7 @@ use std::fmt;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 
+use crate::util::unlikely;
 use crate::{Buffer, ConnectionId, Error, ErrorKind, Payload, Result};
 
 /// What a completed request was. It is remembered from the post, so it is right on failure too.
@@ -47,7 +48,8 @@ pub trait Details: fmt::Debug + Send + Sync + Sized + 'static {
     /// record vouches for, or else one that was outstanding when the queue was destroyed.
     fn without_record(number: u32, succeeded: bool) -> Self;
 
-    /// The failure that the device reported.
+    /// The failure that the device reported. Inline it, and pass single fields to a cold function:
+    /// a reference that escapes would force every completion out of registers.
     fn error(&self, operation: Operation) -> Error;
 }
 
@@ -58,6 +60,24 @@ pub(crate) enum Outcome {
     Closed,
     Unknown,
     Overlong,
+}
+
+impl Outcome {
+    /// For a failure that the device did not report.
+    #[cold]
+    fn error(self) -> Error {
+        let (kind, cause) = match self {
+            Self::Overlong => {
+                (ErrorKind::TooLong, "the device reported more bytes than the receive had room for")
+            }
+            Self::Unknown => (
+                ErrorKind::Cancelled,
+                "the request was unsignalled, and another on its queue failed",
+            ),
+            _ => (ErrorKind::Cancelled, "the queue was closed before the request completed"),
+        };
+        Error::new(kind, "poll", cause)
+    }
 }
 
 /// A finished request: its outcome, its tag, and the memory that it carried.
@@ -84,27 +104,16 @@ impl<D: Details> Completion<D> {
     }
 
     /// The request's outcome. The payload comes back either way.
-    #[inline]
+    #[inline(always)]
     pub fn result(&self) -> Result<()> {
-        match self.outcome {
-            Outcome::Success => Ok(()),
-            Outcome::Failed => Err(self.details.error(self.operation)),
-            Outcome::Closed => Err(Error::new(
-                ErrorKind::Cancelled,
-                "poll",
-                "the queue was closed before the request completed",
-            )),
-            Outcome::Unknown => Err(Error::new(
-                ErrorKind::Cancelled,
-                "poll",
-                "the request was unsignalled, and another on its queue failed",
-            )),
-            Outcome::Overlong => Err(Error::new(
-                ErrorKind::TooLong,
-                "poll",
-                "the device reported more bytes than the receive had room for",
-            )),
+        if self.is_ok() {
+            return Ok(());
         }
+        unlikely();
+        Err(match self.outcome {
+            Outcome::Failed => self.details.error(self.operation),
+            other => other.error(),
+        })
     }
 
     /// The value given when the request was posted.

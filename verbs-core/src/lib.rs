@@ -53,7 +53,7 @@ macro_rules! reexport {
 /// The interface that the fabric crates are built on. It is theirs alone, and may change.
 #[doc(hidden)]
 pub mod provider {
-    pub use crate::buffer::Span;
+    pub use crate::buffer::{MAX_PLAIN_LEN, Span};
     pub use crate::completion::Details;
     pub use crate::connection::Connection;
     pub use crate::ledger::{
@@ -69,7 +69,7 @@ pub mod provider {
     pub use crate::raw::Raw;
     #[cfg(feature = "tokio")]
     pub use crate::tokio::glue::{Attachable, Control, RawPollable, Readable};
-    pub use crate::util::{checked_range, leak, lock, random_u64, within};
+    pub use crate::util::{checked_range, leak, lock, random_u64, unlikely, within};
     pub use crate::wait::{Backoff, Deadline, WaitSet, set_nonblocking, wait_readable};
     pub use crate::wire::{Fabric, Format, MAX_DESCRIPTOR_LEN, Reader, Writer};
 }

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
-use crate::buffer::{Header, Span};
+use crate::buffer::{Header, MAX_PLAIN_LEN, Span};
 use crate::memory::{DomainId, Region, Registered, Registration};
 use crate::util::lock;
 use crate::{Access, Buffer, Domain, Error, ErrorKind, PagesBuilder, Result};
@@ -164,6 +164,7 @@ impl PoolBuilder {
         let pages = self.pages.allocate(stride.checked_mul(count).ok_or_else(bad_size)?)?;
         let region = Region::register(domains, pages, access, true)?;
         let (domain, key) = region.primary();
+        let domain = if buffer_size > MAX_PLAIN_LEN as usize { DomainId::LARGE } else { domain };
 
         Ok(Pool(Arc::new_cyclic(|shelf| {
             let header = |index: usize| {

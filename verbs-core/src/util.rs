@@ -11,6 +11,11 @@ pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Marks its branch as rare, and leaves no code.
+#[cold]
+#[inline(always)]
+pub fn unlikely() {}
+
 /// Keeps `what` for ever, with a warning, because a device may still use it.
 #[cold]
 pub fn leak<T>(what: T, name: &str, reason: &dyn Display) {

@@ -47,7 +47,11 @@ impl provider::Record for Record {
     #[inline(always)]
     fn received(&self) -> u32 {
         // A write with an immediate uses up a receive, but its bytes went elsewhere.
-        if self.0.opcode == Opcode::IBV_WC_RECV_RDMA_WITH_IMM { 0 } else { self.0.byte_len }
+        if self.0.opcode == Opcode::IBV_WC_RECV_RDMA_WITH_IMM {
+            provider::unlikely();
+            return 0;
+        }
+        self.0.byte_len
     }
 
     #[inline(always)]
@@ -161,52 +165,55 @@ impl provider::Details for Details {
         provider::Record::details(&record, Operation::Send)
     }
 
+    #[inline(always)]
     fn error(&self, operation: Operation) -> Error {
-        use ErrorKind::*;
-
-        let (kind, cause, cure) = match self.status {
-            Status::IBV_WC_WR_FLUSH_ERR => (Cancelled, "its queue pair had failed", None),
-            Status::IBV_WC_LOC_LEN_ERR => (TooLong, "the message is too long for it", None),
-            Status::IBV_WC_LOC_PROT_ERR => (LocalAccess, "the device may not use its memory", None),
-            Status::IBV_WC_LOC_ACCESS_ERR => {
-                (LocalAccess, "the peer's write was not allowed", None)
-            }
-            Status::IBV_WC_MW_BIND_ERR => (LocalAccess, "the window's state forbids it", None),
-            Status::IBV_WC_REM_ACCESS_ERR => (
-                RemoteAccess,
-                "the peer refused the key, the range or the kind of access",
-                Some("ask the peer for a current descriptor"),
-            ),
-            Status::IBV_WC_REM_INV_REQ_ERR if operation == Operation::Send => {
-                (TooLong, "the peer refused it", Some("post larger receives there"))
-            }
-            Status::IBV_WC_REM_INV_REQ_ERR => (
-                RemoteAccess,
-                "the peer's queue pair does not allow it",
-                Some("check its remote access and its read depth"),
-            ),
-            Status::IBV_WC_REM_OP_ERR => {
-                (Device, "the peer could not carry it out", Some("check the size of its receives"))
-            }
-            Status::IBV_WC_RETRY_EXC_ERR => (
-                Unreachable,
-                "the peer did not answer",
-                Some("check that its queue pair is connected, and that the GIDs reach each other"),
-            ),
-            Status::IBV_WC_RNR_RETRY_EXC_ERR => (
-                ReceiverNotReady,
-                "the peer had no receive posted",
-                Some("post receives first, or allow more retries"),
-            ),
-            _ => (Device, "the device failed", None),
-        };
-        let Self { status, vendor_error, .. } = *self;
-        let cause = format!(
-            "{operation:?} failed with status {} (vendor code {vendor_error:#x}): {cause}",
-            status.0
-        );
-        cure.into_iter().fold(Error::new(kind, "ibv_poll_cq", cause), Error::with_cure)
+        failure(self.status, self.vendor_error, operation)
     }
+}
+
+#[cold]
+fn failure(status: Status, vendor_error: u32, operation: Operation) -> Error {
+    use ErrorKind::*;
+
+    let (kind, cause, cure) = match status {
+        Status::IBV_WC_WR_FLUSH_ERR => (Cancelled, "its queue pair had failed", None),
+        Status::IBV_WC_LOC_LEN_ERR => (TooLong, "the message is too long for it", None),
+        Status::IBV_WC_LOC_PROT_ERR => (LocalAccess, "the device may not use its memory", None),
+        Status::IBV_WC_LOC_ACCESS_ERR => (LocalAccess, "the peer's write was not allowed", None),
+        Status::IBV_WC_MW_BIND_ERR => (LocalAccess, "the window's state forbids it", None),
+        Status::IBV_WC_REM_ACCESS_ERR => (
+            RemoteAccess,
+            "the peer refused the key, the range or the kind of access",
+            Some("ask the peer for a current descriptor"),
+        ),
+        Status::IBV_WC_REM_INV_REQ_ERR if operation == Operation::Send => {
+            (TooLong, "the peer refused it", Some("post larger receives there"))
+        }
+        Status::IBV_WC_REM_INV_REQ_ERR => (
+            RemoteAccess,
+            "the peer's queue pair does not allow it",
+            Some("check its remote access and its read depth"),
+        ),
+        Status::IBV_WC_REM_OP_ERR => {
+            (Device, "the peer could not carry it out", Some("check the size of its receives"))
+        }
+        Status::IBV_WC_RETRY_EXC_ERR => (
+            Unreachable,
+            "the peer did not answer",
+            Some("check that its queue pair is connected, and that the GIDs reach each other"),
+        ),
+        Status::IBV_WC_RNR_RETRY_EXC_ERR => (
+            ReceiverNotReady,
+            "the peer had no receive posted",
+            Some("post receives first, or allow more retries"),
+        ),
+        _ => (Device, "the device failed", None),
+    };
+    let cause = format!(
+        "{operation:?} failed with status {} (vendor code {vendor_error:#x}): {cause}",
+        status.0
+    );
+    cure.into_iter().fold(Error::new(kind, "ibv_poll_cq", cause), Error::with_cure)
 }
 
 impl fmt::Debug for Details {

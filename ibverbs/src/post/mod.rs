@@ -80,6 +80,8 @@ pub(crate) struct Poster<Q, W, D> {
     pub requests: WorkQueue<D>,
     /// For one plain buffer: only the id and the piece's address ever change.
     plain: W,
+    /// Where a driver names `plain` when it refuses it. Null otherwise.
+    bad: *mut W,
     raw: Raw<Q>,
     post: PostFn<Q, W>,
     call: &'static str,
@@ -99,7 +101,7 @@ impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
         call: &'static str,
         plain: W,
     ) -> Self {
-        Self { requests, plain, raw, post, call, chain: Chain::default() }
+        Self { requests, plain, bad: null_mut(), raw, post, call, chain: Chain::default() }
     }
 
     /// # Safety
@@ -112,18 +114,17 @@ impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
         unsafe {
             let head = request.cast::<Head>();
             ((*head).id, (*head).spans) = (staged.id, staged.spans);
-            let mut bad = null_mut();
-            match (self.post)(self.raw.get(), request, &mut bad) {
+            match (self.post)(self.raw.get(), request, &mut self.bad) {
                 0 => Ok(()),
-                code => Err(self.plain_refusal(code, bad)),
+                code => Err(self.plain_refusal(code)),
             }
         }
     }
 
     #[cold]
     #[inline(never)]
-    unsafe fn plain_refusal<P: AnyOperand>(&mut self, code: c_int, bad: *mut W) -> Refused<P> {
-        let request = &raw mut self.plain;
+    unsafe fn plain_refusal<P: AnyOperand>(&mut self, code: c_int) -> Refused<P> {
+        let (bad, request) = (std::mem::replace(&mut self.bad, null_mut()), &raw mut self.plain);
         // SAFETY: only `ring_plain` calls this, after posting `request`.
         unsafe { self.refusal((*request.cast::<Head>()).id, code, bad == request) }
     }

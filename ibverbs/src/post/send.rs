@@ -2,7 +2,9 @@
 
 use std::mem::ManuallyDrop;
 
-use verbs_core::provider::{AnyOperand, DomainId, InOrder, Registered, Span, Staged, WorkQueue};
+use verbs_core::provider::{
+    AnyOperand, DomainId, InOrder, MAX_PLAIN_LEN, Registered, Span, Staged, WorkQueue,
+};
 
 use super::{Pending, PostFn, Poster, SendOptions, Work, point};
 use crate::call::Raw;
@@ -87,9 +89,8 @@ impl SendPoster {
         work: &Work,
         tag: u64,
         options: &SendOptions,
-        limits: &Limits,
     ) -> Result<Staged, P> {
-        match work.as_plain(tag, options, limits) {
+        match work.as_plain(tag, options) {
             // It holds no anchor, and drop glue would keep it out of registers.
             Some(request) => self.requests.stage_plain(operand, &mut ManuallyDrop::new(request)),
             None => Err(operand),
@@ -141,11 +142,14 @@ impl Sender {
     ///
     /// `post` must be the driver's entry for `raw`, which must be alive whenever something is posted.
     pub unsafe fn new(
-        requests: WorkQueue<InOrder>,
+        mut requests: WorkQueue<InOrder>,
         raw: Raw<sys::ibv_qp>,
         post: PostFn<sys::ibv_qp, ibv_send_wr>,
         limits: Limits,
     ) -> Self {
+        if limits.message < MAX_PLAIN_LEN {
+            requests.forbid_plain();
+        }
         let (opcode, send_flags) = (sys::ibv_wr_opcode::IBV_WR_SEND, Flags::IBV_SEND_SIGNALED.0);
         let plain = ibv_send_wr { num_sge: 1, opcode, send_flags, ..Default::default() };
         let poster = Poster::new(requests, raw, post, "ibv_post_send", plain);
@@ -155,7 +159,7 @@ impl Sender {
     /// A send with the default options, on a connected queue pair.
     #[inline(always)]
     pub fn send<P: AnyOperand>(&mut self, source: P, tag: u64) -> Result<(), Refused<P>> {
-        match self.poster.stage_plain(source, &Work::Send, tag, &SendOptions::new(), &self.limits) {
+        match self.poster.stage_plain(source, &Work::Send, tag, &SendOptions::new()) {
             // SAFETY: it was just staged, as a plain send.
             Ok(staged) => unsafe { self.poster.ring_plain(&staged) },
             Err(source) => {
@@ -173,7 +177,7 @@ impl Sender {
         tag: u64,
         options: &SendOptions,
     ) -> Result<(), Refused<P>> {
-        match self.poster.stage_plain(operand, &work, tag, options, &self.limits) {
+        match self.poster.stage_plain(operand, &work, tag, options) {
             // SAFETY: it was just staged.
             Ok(staged) => unsafe { self.ring(&staged, &work, options) },
             Err(operand) => {
@@ -256,7 +260,7 @@ impl PendingSends<'_> {
     ) -> Result<(), Refused<P>> {
         // SAFETY: if the ledger has room, `end` is in the chain.
         unsafe {
-            match self.poster.stage_plain(operand, &work, tag, options, limits) {
+            match self.poster.stage_plain(operand, &work, tag, options) {
                 Ok(staged) => {
                     work.describe(&mut *self.end, &staged, options);
                     point(self.end, &staged);

@@ -24,12 +24,7 @@ const ATOMIC_SIZE: usize = 8;
 impl Work<'_> {
     /// A send or a write that needs no check beyond the ledger's, and so no anchor either.
     #[inline(always)]
-    pub(super) fn as_plain(
-        &self,
-        tag: u64,
-        options: &SendOptions,
-        limits: &Limits,
-    ) -> Option<Request> {
+    pub(super) fn as_plain(&self, tag: u64, options: &SendOptions) -> Option<Request> {
         let (operation, remote_len) = match *self {
             Self::Send => (Operation::Send, usize::MAX),
             Self::Write(remote) if remote.access.contains(Access::REMOTE_WRITE) => {
@@ -40,11 +35,7 @@ impl Work<'_> {
         let is_plain = options.signalled
             && options.invalidate.is_none()
             && options.flags & Flags::IBV_SEND_FENCE.0 == 0;
-        is_plain.then(|| Request {
-            remote_len,
-            max_len: limits.message,
-            ..Request::new(operation, tag)
-        })
+        is_plain.then(|| Request { remote_len, ..Request::new(operation, tag) })
     }
 
     pub(super) fn check(

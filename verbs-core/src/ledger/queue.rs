@@ -50,6 +50,7 @@ pub struct WorkQueue<D> {
     run: u32,
     /// A refused request sits in an `InOrder` ring, and may never leave it.
     stuck: bool,
+    allows_plain: bool,
     config: QueueConfig,
     pieces: Pieces,
     /// `None` once retired.
@@ -74,6 +75,7 @@ impl<D: Discipline> WorkQueue<D> {
             previous: NO_ID,
             run: 0,
             stuck: false,
+            allows_plain: config.depth > 0 && config.max_pieces > 0,
             config,
             pieces: Pieces::new(config.max_pieces),
             ring: Some(ring),
@@ -110,8 +112,15 @@ impl<D: Discipline> WorkQueue<D> {
         self.ring.as_ref().map(|ring| ring.ids_with_tag(tag)).unwrap_or_default()
     }
 
-    /// The fast path: stages a signalled send, write or receive of one buffer whose first domain is
-    /// the queue's. Gives anything else back untouched, for [`stage`](Self::stage).
+    /// Sends every request through [`stage`](Self::stage) from now on. A fabric whose limit is below
+    /// [`MAX_PLAIN_LEN`](crate::buffer::MAX_PLAIN_LEN) can do so, and then name no limit on the fast path.
+    pub fn forbid_plain(&mut self) {
+        self.allows_plain = false;
+        self.link(self.previous, self.run);
+    }
+
+    /// The fast path: stages a signalled send, write or receive of one small buffer whose first domain
+    /// is the queue's. Gives anything else back untouched, for [`stage`](Self::stage).
     #[inline(always)]
     pub fn stage_plain<P: Operand>(
         &mut self,
@@ -286,8 +295,7 @@ impl<D: Discipline> WorkQueue<D> {
 
     fn link(&mut self, previous: u64, run: u32) {
         (self.previous, self.run) = (previous, run);
-        let is_open =
-            run == 0 && !self.stuck && self.config.depth > 0 && self.config.max_pieces > 0;
+        let is_open = run == 0 && !self.stuck && self.allows_plain;
         self.gate = if is_open { self.config.domain } else { DomainId::NONE };
     }
 

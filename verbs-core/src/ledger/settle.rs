@@ -8,9 +8,12 @@ use std::sync::{Arc, Weak};
 use super::lane::{Counter, Ring};
 use super::routes::Routes;
 use super::shared::Attachment;
-use super::slot::{Contents, Finder, NO_ID, PLAIN, RAW, RECEIVE, SHARED, Slot, operation_of};
+use super::slot::{
+    Contents, Finder, NO_ID, PLAIN, RAW, RECEIVE, SHARED, Slot, WRITE, operation_of,
+};
 use super::{Book, Class, Discipline, Record, Signal};
 use crate::completion::{Carried, Details, Outcome};
+use crate::util::unlikely;
 use crate::{Buffer, Completion, ConnectionId, Operation, Payload};
 
 /// The part of a poller that reads records.
@@ -38,14 +41,15 @@ impl<R: Record> Clerk<R> {
         finder: Finder,
         record: &R,
     ) -> Option<Completion<R::Details>> {
-        let id = record.id();
-        if record.class() != Class::Succeeded || id & PLAIN == 0 {
+        if record.class() != Class::Succeeded {
+            unlikely();
             return None;
         }
+        let id = record.id();
         // SAFETY: the book keeps the table alive. A busy slot whose record has come is the poller's,
         // with its buffer, and its lane lives until the slot is free.
         unsafe {
-            let slot = finder.busy_slot(id)?;
+            let slot = finder.plain_slot(id)?;
             let (header, lane) = ((*slot).buffer, (*slot).lane);
             let owner = (*lane).owner;
             let mut connection = match Self::IN_ORDER {
@@ -57,13 +61,19 @@ impl<R: Record> Clerk<R> {
                 },
                 false => owner,
             };
-            if id & RECEIVE != 0 {
-                if record.received() > (*header).whole.len {
+            let (len, operation) = if id & RECEIVE != 0 {
+                let len = record.received();
+                if len > (*header).whole.len {
+                    unlikely();
                     return None;
                 }
-                (*header).filled.len = record.received();
-            }
-            let (tag, len, operation) = ((*slot).tag, (*header).filled.len, operation_of(id));
+                (*header).filled.len = len;
+                (len, Operation::Receive)
+            } else {
+                let is_write = id & WRITE != 0;
+                ((*header).filled.len, if is_write { Operation::Write } else { Operation::Send })
+            };
+            let tag = (*slot).tag;
             if Self::IN_ORDER {
                 Slot::free(slot, id);
             } else if id & RECEIVE != 0 {

@@ -20,12 +20,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::lane::Lane;
 use super::{Anchor, Request};
 use crate::buffer::Header;
+use crate::util::unlikely;
 use crate::{Buffer, ConnectionId, Operation, Pages, Payload, Result};
 
 pub(super) const RAW: u64 = 1;
 pub(super) const PLAIN: u64 = 2;
 pub(super) const SHARED: u64 = 4;
 pub(super) const RECEIVE: u64 = operation_bits(Operation::Receive);
+/// Among plain requests, only a write has this bit.
+pub(super) const WRITE: u64 = operation_bits(Operation::Write);
 pub(super) const GENERATION: u64 = 1 << 30;
 const OPERATION: u64 = 0x78;
 const FLAGS: u64 = 0x7f;
@@ -217,6 +220,26 @@ impl Finder {
         self.base.wrapping_byte_add((id & self.mask) as usize)
     }
 
+    /// The slot that holds request `id`, if it is in flight and plain.
+    ///
+    /// # Safety
+    ///
+    /// The table must be alive.
+    #[inline(always)]
+    pub unsafe fn plain_slot(self, id: u64) -> Option<*mut Slot> {
+        if id & PLAIN == 0 {
+            unlikely();
+            return None;
+        }
+        let slot = in_register(self.slot(id));
+        // SAFETY: the mask keeps the slot within the table, and `state` is always valid.
+        if unsafe { (*slot).state.load(Ordering::Acquire) } != id {
+            unlikely();
+            return None;
+        }
+        Some(slot)
+    }
+
     /// The slot that holds request `id`, if it is in flight.
     ///
     /// # Safety
@@ -228,4 +251,15 @@ impl Finder {
         // SAFETY: the mask keeps the slot within the table, and `state` is always valid.
         (is_busy(id) && unsafe { (*slot).state.load(Ordering::Acquire) } == id).then_some(slot)
     }
+}
+
+/// Has the compiler keep an address, instead of adding it up again for each field.
+#[inline(always)]
+#[allow(clippy::pointers_in_nomem_asm_block)]
+fn in_register(mut slot: *mut Slot) -> *mut Slot {
+    // SAFETY: the block is empty.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) slot, options(pure, nomem, nostack, preserves_flags))
+    };
+    slot
 }

@@ -22,6 +22,9 @@ impl DomainId {
     /// Equal to no domain's id.
     pub(crate) const NONE: Self = Self(0);
 
+    /// Equal to no domain's id, nor to `NONE`.
+    pub(crate) const LARGE: Self = Self(u64::MAX);
+
     /// A new id.
     pub fn fresh() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
