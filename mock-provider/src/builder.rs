@@ -39,6 +39,7 @@ pub(crate) struct Config {
     pub reuse_numbers: Option<bool>,
     pub reuse_keys: bool,
     pub watch_buffers: Option<bool>,
+    pub ignore_receives: bool,
     pub patience: Option<Duration>,
     pub allowed: Vec<Rule>,
     pub reporter: Option<Reporter>,
@@ -165,6 +166,13 @@ impl Builder {
     /// is [`shared`](Self::shared); turn it off to measure speed.
     pub fn watch_buffers(mut self, watch: bool) -> Self {
         self.config.watch_buffers = Some(watch);
+        self
+    }
+
+    /// Whether [`watch_buffers`](Self::watch_buffers) covers receives, as it does by default. Many C
+    /// programs prepare a message in the very buffer that their receives name.
+    pub fn watch_receives(mut self, watch: bool) -> Self {
+        self.config.ignore_receives = !watch;
         self
     }
 

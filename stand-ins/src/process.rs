@@ -37,8 +37,12 @@ extern "C" fn report_leaks() {
 }
 
 fn join() -> Result<&'static Fabric, Box<dyn std::error::Error>> {
-    let fabric = Builder::from_env()?.on_violation(report).try_build()?;
-    if std::env::var_os("RDMA_MOCK_LEAKS").is_some() {
+    let is_set = |name| std::env::var_os(name).is_some();
+    // Watching buffers costs a copy of each, so only a run that asks for checks pays for it.
+    let receives = is_set("RDMA_MOCK_RECEIVES");
+    let builder = Builder::from_env()?.watch_buffers(receives || is_set("RDMA_MOCK_FINDINGS"));
+    let fabric = builder.watch_receives(receives).on_violation(report).try_build()?;
+    if is_set("RDMA_MOCK_LEAKS") {
         // SAFETY: the engine is never unloaded.
         unsafe { libc::atexit(report_leaks) };
     }

@@ -11,6 +11,7 @@ use ibverbs_sys::{Library, ibv_context, ibv_pd, ibv_qp};
 
 use super::{Manager, Outcome};
 use crate::Rule;
+use crate::builder::Timing;
 use crate::engine::os::Bell;
 use crate::engine::{self, Engine, Object, Owner};
 
@@ -31,6 +32,11 @@ pub(super) struct Host {
 impl Host {
     pub fn folder(&self) -> Option<&Path> {
         self.engine.config.folder.as_deref()
+    }
+
+    /// Whether there are other processes, and the clock runs by itself.
+    pub fn races_other_processes(&self) -> bool {
+        self.folder().is_some() && self.engine.config.timing != Timing::Manual
     }
 
     pub fn now(&self) -> Duration {

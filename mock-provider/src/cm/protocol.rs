@@ -8,7 +8,7 @@ use libc::{ECONNREFUSED, ECONNRESET, EINVAL, ETIMEDOUT};
 use super::directory::Claim;
 use super::exchange::Link;
 use super::message::{Kind, Message, Offer};
-use super::state::{Event, Phase, Route, State};
+use super::state::{Event, Phase, Route, State, Timer};
 use super::{Key, Outcome};
 
 // InfiniBand's reasons for a rejection.
@@ -20,6 +20,9 @@ pub(super) const VENDOR_OPTION: i32 = 35;
 /// How long a disconnection waits for the peer's program to answer.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const TIME_WAIT: Duration = Duration::from_secs(1);
+/// A request waits about a second in all for another process to listen. Real setup is slow enough
+/// that programs, perftest among them, tell their client to start just before they do.
+const REPEATS: u32 = 10;
 
 impl State {
     /// Checks private data against the room in its message, which the peer gets in full.
@@ -105,7 +108,12 @@ impl State {
 
     pub fn connect(&mut self, key: Key, offer: Offer) -> Outcome {
         self.expect_phase(key, &[Phase::RouteResolved])?;
-        let offer = self.make_offer(key, Kind::Request, offer)?;
+        self.make_offer(key, Kind::Request, offer)?;
+        self.send_request(key)
+    }
+
+    fn send_request(&mut self, key: Key) -> Outcome {
+        let offer = self.id(key)?.ours.clone();
         self.id_mut(key)?.route = Some(Route { link: self.link_for(key), connection: key });
         self.send(key, Phase::RequestSent, Kind::Request, 0, offer)
     }
@@ -150,11 +158,11 @@ impl State {
             _ if id.route.is_none() => Err(EINVAL),
             Phase::Established => {
                 self.stop_iwarp_queue_pair(key);
-                self.set_timer(key, DISCONNECT_TIMEOUT, false);
+                self.set_timer(key, DISCONNECT_TIMEOUT, Timer::GiveUpDisconnecting);
                 self.signal(key, Phase::DisconnectSent, Kind::Disconnect)
             }
             Phase::DisconnectReceived => {
-                self.set_timer(key, TIME_WAIT, true);
+                self.set_timer(key, TIME_WAIT, Timer::TimeWait);
                 self.signal(key, Phase::Disconnected, Kind::Disconnected)
             }
             _ => Ok(()),
@@ -219,7 +227,7 @@ impl State {
 
     fn advance(&mut self, key: Key, Message { kind, reason, offer, .. }: Message) -> Outcome {
         use Phase::*;
-        let is_iwarp = self.is_iwarp(key);
+        let (is_iwarp, is_patient) = (self.is_iwarp(key), self.host.races_other_processes());
         let id = self.id_mut(key)?;
         let is_datagram = id.is_datagram();
         match (kind, id.phase) {
@@ -245,6 +253,14 @@ impl State {
                     self.enter(key, ReplyReceived, Type::RDMA_CM_EVENT_ESTABLISHED, 0, Some(offer));
                     self.establish(key)?;
                 }
+            }
+            (Kind::Reject, RequestSent)
+                if reason == NO_LISTENER && is_patient && id.repeats < REPEATS =>
+            {
+                let pause = Duration::from_millis(1 << id.repeats);
+                (id.repeats, id.route) =
+                    (id.repeats + 1, Some(Route { link: None, connection: key }));
+                self.set_timer(key, pause, Timer::RepeatRequest);
             }
             (Kind::Ready, ReplySent) => self.notify(key)?,
             (Kind::Reject, RequestSent) if is_datagram => {
@@ -277,7 +293,7 @@ impl State {
 
     fn end(&mut self, key: Key, status: i32) {
         self.enter(key, Phase::Disconnected, Type::RDMA_CM_EVENT_DISCONNECTED, status, None);
-        self.set_timer(key, TIME_WAIT, true);
+        self.set_timer(key, TIME_WAIT, Timer::TimeWait);
     }
 
     fn time_out(&mut self, key: Key) {
@@ -318,9 +334,9 @@ impl State {
         }
     }
 
-    fn set_timer(&mut self, key: Key, delay: Duration, is_time_wait: bool) {
-        if !self.is_iwarp(key) {
-            self.timers.insert((self.host.now() + delay, key, is_time_wait));
+    fn set_timer(&mut self, key: Key, delay: Duration, timer: Timer) {
+        if !self.is_iwarp(key) || timer == Timer::RepeatRequest {
+            self.timers.insert((self.host.now() + delay, key, timer));
             self.set_alarm();
         }
     }
@@ -339,14 +355,20 @@ impl State {
 
     /// Fires the timers that are due.
     pub fn expire(&mut self) {
-        while let Some(&(due, key, is_time_wait)) = self.timers.first() {
+        while let Some(&(due, key, timer)) = self.timers.first() {
             if due > self.host.now() {
                 return self.set_alarm();
             }
             self.timers.pop_first();
-            match is_time_wait {
-                true => self.raise(Event::new(key, Type::RDMA_CM_EVENT_TIMEWAIT_EXIT, 0)),
-                false => self.time_out(key),
+            match timer {
+                Timer::RepeatRequest if self.expect_phase(key, &[Phase::RequestSent]).is_ok() => {
+                    _ = self.send_request(key)
+                }
+                Timer::RepeatRequest => {}
+                Timer::TimeWait => {
+                    self.raise(Event::new(key, Type::RDMA_CM_EVENT_TIMEWAIT_EXIT, 0))
+                }
+                Timer::GiveUpDisconnecting => self.time_out(key),
             }
         }
     }

@@ -40,6 +40,13 @@ pub(super) enum Phase {
     Finished,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    RepeatRequest,
+    GiveUpDisconnecting,
+    TimeWait,
+}
+
 #[repr(C)]
 #[derive(Default)]
 pub(super) struct IdRecord {
@@ -93,11 +100,11 @@ pub(super) struct Id {
     pub reuses_address: bool,
     pub is_ipv6_only: bool,
     pub unacknowledged: usize,
+    /// How often its request has found no listener.
+    pub repeats: u32,
     /// For the queue pairs of a listening endpoint's requests.
     pub template: Option<ibv_qp_init_attr>,
     pub groups: Vec<Membership>,
-    /// The number of the last queue pair that the library made for it.
-    pub created_qp: Option<u32>,
 }
 
 // SAFETY: the pointers are the program's, and are only handed back to it or to the library.
@@ -178,8 +185,7 @@ pub(super) struct State {
     pub ports: HashMap<(u32, u16), Vec<Key>>,
     pub next_port: u16,
     pub passive_ends: HashMap<Route, Key>,
-    /// When an identifier stops waiting, if it is still in the phase that set the timer.
-    pub timers: BTreeSet<(Duration, Key, bool)>,
+    pub timers: BTreeSet<(Duration, Key, Timer)>,
     /// When the thread will next be woken for them.
     pub alarm: Option<Duration>,
     quarantine: VecDeque<Box<dyn Any + Send>>,
@@ -290,9 +296,9 @@ impl State {
             reuses_address: false,
             is_ipv6_only: false,
             unacknowledged: 0,
+            repeats: 0,
             template: None,
             groups: Vec::new(),
-            created_qp: None,
         };
         self.ids.insert(key, id);
         key

@@ -234,7 +234,11 @@ impl State {
     #[inline]
     pub(super) fn watch(&mut self, work: &mut Work) {
         work.watched_since = None;
-        if self.checker.watching && !work.sges.is_empty() && self.memory.resolve(work, false) {
+        if self.checker.watching
+            && !(work.is_receive && self.config.ignore_receives)
+            && !work.sges.is_empty()
+            && self.memory.resolve(work, false)
+        {
             let mut copy = std::mem::take(&mut work.snapshot);
             sample(work, &mut copy);
             (work.snapshot, work.watched_since) = (copy, Some(self.checker.placed));

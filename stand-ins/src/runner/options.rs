@@ -17,6 +17,7 @@ Runs COMMAND on mock RDMA devices, and exits with its status.
   --fault SPEC    inject a fault in each process, such as fail=ibv_reg_mr,nth=2
   --strict        exit with 1 if COMMAND succeeds but the checker found misuse
   --leaks         count objects that are alive when a process exits as misuse
+  --receives      count a change to the buffer of a posted receive as misuse
   --trace         print the calls";
 
 #[derive(Default)]
@@ -27,6 +28,7 @@ pub struct Options {
     pub faults: Vec<String>,
     pub strict: bool,
     pub leaks: bool,
+    pub receives: bool,
     pub trace: bool,
     pub program: OsString,
     pub arguments: Vec<OsString>,
@@ -55,6 +57,7 @@ impl Options {
                 }
                 Long("strict") => options.strict = true,
                 Long("leaks") => options.leaks = true,
+                Long("receives") => options.receives = true,
                 Long("trace") => options.trace = true,
                 Long("help") | Short('h') => return Ok(None),
                 Value(program) => {

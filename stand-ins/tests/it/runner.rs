@@ -40,10 +40,15 @@ dist_tests! {
         run.expect(0, "700 /");
         assert!(!std::fs::exists(&run.text.trim()[4..]).unwrap());
     }
-    a_folder_that_others_can_write_is_refused {
+    a_fabric_that_others_can_enter_is_not_joined {
         let folder = tempfile::tempdir().unwrap();
-        std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)).unwrap();
-        shell(&["--fabric", folder.path().to_str().unwrap()], "true").expect(125, "other users");
+        let devices = || outcome(run(&["--fabric", folder.path().to_str().unwrap()]).arg("ibv_devices"));
+        devices().expect_clean("mock0");
+        let own = folder.path().read_dir().unwrap().next().unwrap().unwrap().path();
+        assert_eq!(own.metadata().unwrap().permissions().mode() & 0o777, 0o700);
+        std::fs::set_permissions(own, PermissionsExt::from_mode(0o777)).unwrap();
+        devices().expect(1, "cannot join the fabric");
+        shell(&["--fabric", "/etc/passwd/fabric"], "true").expect(125, "cannot use");
     }
     the_folder_can_be_moved {
         let moved = tempfile::tempdir().unwrap();

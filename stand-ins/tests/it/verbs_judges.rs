@@ -5,10 +5,10 @@ use crate::harness::*;
 fn pingpong(transport: &str) {
     for flags in ["", "-e", "-c"] {
         let program = format!("ibv_{transport}_pingpong -g 0 -p PORT -n 200 {flags}");
-        let [client, server] = Shared::new(&[])
+        let [client, server] = Shared::new(&["--strict"])
             .pair(&format!("{program} -d mock0"), &format!("{program} -d mock1 127.0.0.1"));
         for outcome in [client, server] {
-            outcome.expect(0, "200 iters in");
+            outcome.expect_clean("200 iters in");
             assert!(!outcome.text.contains("invalid data"), "{}", outcome.text);
         }
     }
@@ -24,10 +24,10 @@ fn perftest(operation: &str) {
             let attempt = || Shared::new(&[]).pair(&program, &format!("{program} 127.0.0.1"));
             let mut attempts = std::iter::repeat_with(attempt).take(20);
             let outcomes = attempts.find(|outcomes| !outcomes.iter().any(miscalibrated));
-            for outcome in outcomes.expect("the clock was never calibrated") {
-                println!("{program}");
-                outcome.expect(0, heading);
-            }
+            let [client, server] = outcomes.expect("the clock was never calibrated");
+            println!("{program}");
+            client.expect(0, heading);
+            server.expect(0, "remote address");
         }
     }
 }
@@ -48,6 +48,11 @@ dist_tests! {
     ibv_rc_pingpong_with_builders {
         let program = "ibv_rc_pingpong -g 0 -p PORT -n 200 -N";
         judge(program, &format!("{program} 127.0.0.1"), "200 iters in");
+    }
+    a_changed_receive_buffer_is_a_finding_on_request {
+        let program = "ibv_rc_pingpong -g 0 -p PORT -n 2 -c";
+        let [client, _] = Shared::new(&["--receives"]).pair(program, &format!("{program} 127.0.0.1"));
+        client.expect(0, "BufferChanged");
     }
     ib_send { perftest("send") }
     ib_write { perftest("write") }

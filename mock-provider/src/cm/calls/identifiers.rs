@@ -9,7 +9,6 @@ use libc::{EINVAL, sockaddr};
 use super::super::host::{Counted, IdKind};
 use super::super::state::Phase;
 use super::{Call, IdCall, Outcome, ip_address};
-use crate::Rule;
 
 impl<'a> Call<'a> {
     /// A null-terminated list from `malloc`.
@@ -106,11 +105,7 @@ impl<'a> Call<'a> {
 
 impl IdCall<'_> {
     pub fn destroy_id(self) -> Outcome {
-        // SAFETY: the identifier is live.
-        if !unsafe { (*self.raw).qp }.is_null() && self.has_live_queue_pair() {
-            let what = format!("rdma_cm_id {} still has its queue pair", self.key);
-            self.report(Rule::DestroyOrder, what);
-        }
+        // A queue pair may be left: the real library survives that, and its own `rping` does it.
         self.release_held_event();
         self.await_acknowledgements().destroy_id(self.key);
         Ok(())

@@ -25,15 +25,6 @@ impl IdCall<'_> {
         if qp.is_null() { Ok(()) } else { self.step(qp, QpState::IBV_QPS_ERR, Mask(0)) }
     }
 
-    /// Programs often use `ibv_destroy_qp`, which leaves the identifier's pointer behind.
-    pub fn has_live_queue_pair(&self) -> bool {
-        let own = self.state().id(self.key).ok().and_then(|id| Some((id.place?, id.created_qp?)));
-        let live =
-            own.and_then(|(place, number)| self.manager.host.queue_pair(place.device, number));
-        // SAFETY: the identifier is live.
-        live == Some(unsafe { (*self.raw).qp })
-    }
-
     /// Fills in a missing completion queue from the identifier, or with a new one on a new channel.
     unsafe fn provide_queue(
         &self,
@@ -121,7 +112,6 @@ impl IdCall<'_> {
             };
             let qp = create().inspect_err(|_| _ = self.destroy_completion_queues())?;
             ((*raw).qp, (*raw).pd) = (qp, (*qp).pd);
-            self.state().id_mut(self.key)?.created_qp = Some((*qp).qp_num);
         }
         Ok(())
     }
