@@ -24,8 +24,14 @@ fn find(library: &str, name: &str) -> Result<Option<*const c_void>, c_int> {
             found => found,
         },
         "librdmacm.so.1" => process::fabric()?.cm().functions().address_of(name),
+        "libefamock-fi.so" if name == "fi_prov_ini" => Some(libfabric_provider as *const c_void),
         _ => None,
     })
+}
+
+extern "C" fn libfabric_provider() -> *mut c_void {
+    let provider = catch_unwind(|| Some(process::fabric().ok()?.libfabric_provider().cast()));
+    provider.ok().flatten().unwrap_or(std::ptr::null_mut())
 }
 
 fn announce_once(name: &str) {

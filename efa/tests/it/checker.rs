@@ -8,7 +8,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use efa::sys::*;
 use rdma_mock::{Fault, Rule};
 
-use crate::raw::{Raw, close, made};
+use crate::raw::{Raw, close};
 use crate::support::Provider::{Direct, Efa};
 use crate::support::{Mock, Network, Provider};
 
@@ -197,39 +197,4 @@ fn an_object_that_is_never_closed() {
     let leaks = network.mock().take_leaks();
     let leaks: Vec<_> = leaks.iter().map(|leak| (leak.rule(), leak.call())).collect();
     assert_eq!(leaks, [(Rule::Leak, "fi_dupinfo")]);
-}
-
-#[test]
-fn cq_data_is_cut_to_32_bits() {
-    let network = Network::new(Direct);
-    let raw = Raw::new(&network);
-    raw.receive(raw.context(0));
-    assert_eq!(unsafe { fi_injectdata(raw.ep, raw.at(0), 1, 0x1_0000_0002, raw.peer) }, 0);
-    assert_eq!(raw.read().unwrap().data, 2);
-    assert_eq!(raw.read().unwrap_err(), FI_EAGAIN);
-}
-
-#[test]
-fn an_error_entry_is_as_long_as_the_api_version_says() {
-    let network = Network::new(Direct);
-    let raw = Raw::new(&network);
-    raw.write(raw.at(64), 0xbad);
-    let mut entry = fi_cq_err_entry { src_addr: 0x5a5a, ..Default::default() };
-    assert_eq!(unsafe { fi_cq_readerr(raw.cq, &mut entry, 0) }, 1);
-    let expected = (FI_EINVAL, efa_errno::REMOTE_BAD_ADDRESS, 0x5a5a);
-    assert_eq!((entry.err, entry.prov_errno, entry.src_addr), expected);
-}
-
-#[test]
-fn older_releases_let_peers_write_to_a_region_for_sending() {
-    for (minor, expected) in [(4, Ok(())), (5, Err(FI_EAVAIL))] {
-        let network = Network::on(Direct, Mock::builder().libfabric_release(2, minor));
-        let (mut bytes, raw) = ([0u8; 8], Raw::new(&network));
-        let start = bytes.as_mut_ptr().cast();
-        let mut region =
-            made(|it| unsafe { fi_mr_reg(raw.domain, start, 8, FI_SEND, 0, 0, 0, it, null_mut()) });
-        raw.write(start, unsafe { fi_mr_key(region) });
-        assert_eq!(raw.read().map(drop), expected);
-        close(&mut region);
-    }
 }

@@ -44,6 +44,7 @@ mod failures;
 mod hazards;
 mod lifecycle;
 mod messages;
+mod mock_extras;
 mod peers;
 mod processes;
 mod property;

@@ -34,13 +34,19 @@ pub fn made<T>(open: impl FnOnce(&mut *mut T) -> c_int) -> *mut T {
 impl Raw {
     /// It has no event queue, and a completion queue of four entries.
     pub fn new(network: &Network) -> Self {
+        Self::with(network, |_, _| {})
+    }
+
+    /// `prepare` gets the domain and the endpoint before that is enabled.
+    pub fn with(network: &Network, prepare: impl FnOnce(*mut fid_domain, *mut fid_ep)) -> Self {
         let library = network.mock().efa();
         let name: &CStr = if network.provider == Provider::Direct { c"efa-direct" } else { c"efa" };
         let memory = Box::into_raw(Box::new([0u8; 4096]));
         // SAFETY: each call gets what the calls before it made.
         unsafe {
             let hints = library.fi_allocinfo();
-            ((*hints).caps, (*hints).mode) = (FI_MSG | FI_RMA, FI_CONTEXT2);
+            let matching = if name == c"efa" { FI_TAGGED | FI_MULTI_RECV } else { 0 };
+            ((*hints).caps, (*hints).mode) = (FI_MSG | FI_RMA | matching, FI_CONTEXT2);
             (*(*hints).fabric_attr).name = libc::strdup(name.as_ptr());
             (*(*hints).domain_attr).mr_mode =
                 FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -56,6 +62,7 @@ impl Raw {
             let ep = made(|it| fi_endpoint(domain, info, it, null_mut()));
             assert_eq!(fi_ep_bind(ep, av.cast(), 0), 0);
             assert_eq!(fi_ep_bind(ep, cq.cast(), FI_TRANSMIT | FI_RECV), 0);
+            prepare(domain, ep);
             assert_eq!(fi_enable(ep), 0);
             let (mut address, mut len, mut peer) = ([0u64; 4], 32, 0);
             assert_eq!(fi_getname(ep.cast(), address.as_mut_ptr().cast(), &mut len), 0);

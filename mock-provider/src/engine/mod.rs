@@ -44,6 +44,7 @@ mod slab;
 pub(crate) mod slots;
 pub(crate) mod span;
 mod transmit;
+mod unexpected;
 mod window;
 
 use std::any::Any;
@@ -63,6 +64,7 @@ pub(crate) use receive::{Receive, ReceiveConfig, ReceiveId};
 pub(crate) use request::{Binding, Op, Request, Sge};
 pub(crate) use slab::{Map, Set};
 pub(crate) use slots::trampolines;
+pub(crate) use unexpected::Claimed;
 
 use crate::builder::Config;
 use crate::{Counters, Rule};

@@ -229,6 +229,9 @@ impl State {
             status = Status::Success;
         }
         let slots = u32::from(!work.request.weightless);
+        if slots > 0 {
+            queue.tally(work.request.op, status);
+        }
         if queue.config.slots_free_on_poll {
             queue.unreported += slots
         } else {

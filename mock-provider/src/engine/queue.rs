@@ -9,8 +9,8 @@ use super::respond::Arrival;
 use super::schedule::Task;
 use super::slab::Id;
 use super::{
-    Access, CqId, Domain, EventKind, EventsId, Owner, ReceiveId, Request, Result, Set, Sge, State,
-    trace,
+    Access, CqId, Domain, EventKind, EventsId, Op, Owner, ReceiveId, Request, Result, Set, Sge,
+    State, trace,
 };
 use crate::Status;
 
@@ -199,6 +199,8 @@ impl QueueConfig {
 
 pub(crate) struct Queue {
     pub config: QueueConfig,
+    /// By operation, how many have succeeded and how many have failed, signalled or not.
+    pub finished: [[u64; 2]; Op::ReceiveWrite as usize + 1],
     number: u32,
     state: QueueState,
     /// Counts resets, which void the slots that old completions would free.
@@ -239,6 +241,11 @@ impl Queue {
 
     pub fn state(&self) -> QueueState {
         self.state
+    }
+
+    #[inline]
+    pub(super) fn tally(&mut self, op: Op, status: Status) {
+        self.finished[op as usize][usize::from(status != Status::Success)] += 1;
     }
 
     /// How many requests have not completed.
@@ -322,6 +329,7 @@ impl State {
         let queue = Queue {
             dead: self.devices[usize::from(config.device)].offline,
             config,
+            finished: Default::default(),
             number,
             state: QueueState::Reset,
             life: 0,

@@ -150,6 +150,17 @@ impl State {
         receive: Receive,
         sges: impl IntoIterator<Item = Sge>,
     ) {
+        let work = self.prepare_receive(id, receive, sges);
+        self.offer(id, work, false);
+    }
+
+    #[inline]
+    pub(super) fn prepare_receive(
+        &mut self,
+        id: ReceiveId,
+        receive: Receive,
+        sges: impl IntoIterator<Item = Sge>,
+    ) -> Box<Work> {
         let (mut work, length) =
             self.spares.take(receive.id, self.receives[id].config.domain, sges);
         work.is_receive = true;
@@ -160,7 +171,7 @@ impl State {
         self.counters.receives_posted += 1;
         self.memory.count_users(&work.sges, 1);
         self.watch(&mut work);
-        self.offer(id, work, false);
+        work
     }
 
     /// Gives a receive to a message that came early, or else queues it.
@@ -177,6 +188,12 @@ impl State {
             None if at_front => queue.posted.push_front(work),
             None => queue.posted.push_back(work),
         }
+        self.ask_waiters(id);
+    }
+
+    /// There may be room now for those that were told to wait.
+    #[inline]
+    pub(super) fn ask_waiters(&mut self, id: ReceiveId) {
         let queue = &mut self.receives[id];
         if !queue.waiters.is_empty()
             && std::mem::replace(&mut queue.unasked, queue.waiters.len()) == 0
@@ -191,11 +208,14 @@ impl State {
             self.deliver_unexpected(work, &message);
         } else if let Some(queue) = self.receives.get_mut(id) {
             queue.unexpected_bytes += message.bytes.len();
+            // A face may have a use for it that no posted receive shows.
+            let cq = self.queues[message.queue].config.receive_cq;
             queue.unexpected.push_back(message);
+            self.notify(cq);
         }
     }
 
-    fn deliver_unexpected(&mut self, mut work: Box<Work>, message: &Unexpected) {
+    pub(super) fn deliver_unexpected(&mut self, mut work: Box<Work>, message: &Unexpected) {
         let status = if !self.memory.resolve(&mut work, true) {
             Status::LocalProtection
         } else {
@@ -286,6 +306,7 @@ impl State {
             (completion.from, completion.tag, completion.token) =
                 (packet.from, packet.address, packet.token);
         }
+        self.queues[id].tally(completion.op, status);
         let mut release = Release::default();
         if let Some(work) = work {
             (completion.id, completion.user, completion.has_request) =

@@ -8,7 +8,7 @@ use efa_sys::*;
 
 use super::domain::{Domain, Fabric};
 use super::endpoint::Endpoint;
-use super::post::{AWAITS_HANDSHAKE, KINDS, UNREPORTED, scribble};
+use super::post::{AWAITS_HANDSHAKE, KINDS, SHOWS_PLACE, UNREPORTED, scribble};
 use super::{Flavour, close, count, errors, header, required, since, status, table};
 use crate::engine::{
     Completion, CqConfig, CqId, EventKind, EventsId, Handle, Object, Op, Result, State, enter,
@@ -129,6 +129,16 @@ impl Handle<Queue> {
         state.begin_poll(self.id).map_err(|_| FI_EOVERRUN)
     }
 
+    /// As a read that takes only what the program would never see.
+    pub(super) fn progress_quietly(self, state: &mut State) {
+        let is_unseen = |it: &Completion| it.status == Status::Success && it.user & UNREPORTED != 0;
+        // The next real read reports an overrun.
+        let _ = self.progress(state);
+        while state.cqs[self.id].peek().is_some_and(is_unseen) {
+            unsafe { self.take(state) };
+        }
+    }
+
     fn next_status(self, state: &State) -> Option<Status> {
         state.cqs[self.id].peek().map(|completion| completion.status)
     }
@@ -160,16 +170,24 @@ impl Handle<Queue> {
                 );
             }
         }
-        let mut flags =
-            if op == Op::ReceiveWrite { FI_RMA | FI_REMOTE_WRITE } else { user & KINDS };
+        let mut flags = if op == Op::ReceiveWrite {
+            FI_RMA | FI_REMOTE_WRITE
+        } else {
+            user & (KINDS | FI_MULTI_RECV)
+        };
         let immediate = immediate.filter(|_| is_incoming);
         flags |= immediate.map_or(0, |_| FI_REMOTE_CQ_DATA);
         let has_tag = is_incoming && flags & FI_TAGGED != 0;
         let entry = fi_cq_tagged_entry {
             op_context: pointer(id as usize),
             flags,
-            len: if is_incoming { completion.length as usize } else { state.garbage() as usize },
-            buf: pointer(state.garbage() as usize),
+            len: match is_incoming {
+                true => completion.length as usize + self.domain.flavour.prefix(),
+                false => state.garbage() as usize,
+            },
+            buf: pointer(
+                if user & SHOWS_PLACE == 0 { state.garbage() } else { completion.buffer } as usize
+            ),
             data: immediate.unwrap_or_else(|| state.garbage()),
             tag: if has_tag { completion.tag } else { state.garbage() },
         };

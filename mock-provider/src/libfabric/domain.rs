@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use efa_sys::*;
 
 use super::{
-    Flavour, addresses, close, completion, endpoint, errors, header, memory, offer, required,
-    status, table, text,
+    Flavour, Host, addresses, close, completion, counters, endpoint, errors, header, memory, offer,
+    required, status, table, text,
 };
 use crate::engine::{Access, Backing, Engine, Handle, Object, RegionSpec, enter};
 
@@ -25,6 +25,7 @@ pub(super) struct Domain {
     /// The version that was given to `fi_getinfo`, which says how large the program's records are.
     pub api: u32,
     pub caps: u64,
+    pub uses_contexts: bool,
     /// Unless the program must register its buffers, a key that covers all of its memory.
     pub implicit_key: Option<u32>,
 }
@@ -46,7 +47,8 @@ table! {
         av_open: addresses::open,
         cq_open: completion::open,
         endpoint: endpoint::open,
-    }
+        cntr_open: counters::open,
+    } - [query_atomic]
     region_ops: fi_ops_mr {
         reg: memory::register,
         regv: memory::register_pieces,
@@ -85,20 +87,23 @@ unsafe extern "C" fn open_domain(
     status(enter("fi_domain", fabric, |state, fabric: Handle<Fabric>| {
         let info = required(state, "the description", info)?;
         let attributes = required(state, "its domain_attr", info.domain_attr)?;
-        let is_named =
-            |&device: &usize| Some(&*offer::domain_name(state, device)) == text(attributes.name);
+        let name = text(attributes.name).unwrap_or_default();
+        let is_datagram = fabric.flavour == Flavour::Efa && name.ends_with("-dgrm");
+        let flavour = if is_datagram { Flavour::Datagram } else { fabric.flavour };
+        let is_named = |&device: &usize| offer::domain_name(state, device, flavour) == name;
         let device = (0..state.config.devices.len()).find(is_named).ok_or(FI_ENODEV)?;
         state.usable(device)?;
         let fid = header(FI_CLASS_DOMAIN, context, domain_basics());
         let record = fid_domain { fid, ops: domain_ops(), mr: region_ops() };
         let private = Domain {
-            flavour: fabric.flavour,
+            flavour,
             api: fabric.api,
-            caps: info.caps,
+            caps: if Host::forbids_shm(state) { info.caps & !FI_LOCAL_COMM } else { info.caps },
+            uses_contexts: flavour.uses_contexts(state),
             implicit_key: None,
         };
         let mut made = state.adopt(device, &[fabric.owner()], record, private);
-        if fabric.flavour == Flavour::Efa && attributes.mr_mode & FI_MR_LOCAL == 0 {
+        if flavour == Flavour::Efa && attributes.mr_mode & FI_MR_LOCAL == 0 {
             let all = RegionSpec::host(made.owner().domain(), 0, usize::MAX, Access::LOCAL_WRITE);
             made.implicit_key =
                 state.register(RegionSpec { backing: Backing::OnDemand(0), ..all }).ok();

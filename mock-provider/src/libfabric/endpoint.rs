@@ -7,8 +7,10 @@ use efa_sys::*;
 
 use super::addresses::{self, Vector};
 use super::completion::Queue;
+use super::counters::Counter;
 use super::domain::Domain;
 use super::errors::EventQueue;
+use super::matching::Matching;
 use super::{Flavour, calls, close, count, give_bytes, header, required, since, status, table};
 use crate::Rule;
 use crate::engine::{
@@ -39,6 +41,8 @@ pub(super) struct Endpoint {
     pub receive: Side,
     pub vector: Option<Handle<Vector>>,
     event_queue: Option<Handle<EventQueue>>,
+    pub counters: Vec<Handle<Counter>>,
+    pub matching: Matching,
     pub is_enabled: bool,
     pub skips_handshake: bool,
     /// The peers that have answered.
@@ -62,6 +66,7 @@ impl Handle<Endpoint> {
     /// The work that `efa` does only while one of the endpoint's completion queues is read.
     pub(super) fn progress(self, state: &mut State) {
         state.serve(self.queue);
+        self.fill_shared_buffers(state);
         while state.has_events(self.events) {
             let code = match state.take_event(self.events).map(|event| event.kind) {
                 Some(EventKind::QueueAccessError) => efa_errno::RMA_ADDR,
@@ -86,7 +91,10 @@ table! {
     operations: fi_ops_ep { cancel: cancel, getopt: get_option, setopt: set_option }
     naming: fi_ops_cm { getname: get_name }
     no_tagged: fi_ops_tagged {}
-    no_atomics: fi_ops_atomic {}
+    no_atomics: fi_ops_atomic {} - [
+        write writev writemsg inject readwrite readwritev readwritemsg compwrite compwritev
+        compwritemsg writevalid readwritevalid compwritevalid
+    ]
     no_collectives: fi_ops_collective {}
 }
 
@@ -131,8 +139,10 @@ pub(super) unsafe extern "C" fn open(
             receive: Side { usual_flags: receive.op_flags, ..Side::default() },
             vector: None,
             event_queue: None,
+            counters: Vec::new(),
+            matching: Matching::default(),
             is_enabled: false,
-            skips_handshake: flavour == Flavour::Direct,
+            skips_handshake: flavour != Flavour::Efa,
             acquainted: Set::default(),
             awaiting_handshake: 0,
             contexts: Set::default(),
@@ -154,7 +164,7 @@ pub(super) unsafe extern "C" fn open(
 
 unsafe fn configure(endpoint: Handle<Endpoint>, info: &fi_info) -> QueueConfig {
     let (flavour, transmit) = (endpoint.flavour(), &*info.tx_attr);
-    let (domain, protocol) = (endpoint.domain.owner().domain(), flavour.choose(32, 33));
+    let (domain, protocol) = (endpoint.domain.owner().domain(), 32 + flavour as u8);
     let mut config = QueueConfig::new(endpoint.owner(), domain, protocol, transmit.size as u32);
     let (is_emulated, ordered) = (flavour == Flavour::Efa, transmit.msg_order & FI_ORDER_SAS != 0);
     let is_managed = info
@@ -167,6 +177,7 @@ unsafe fn configure(endpoint: Handle<Endpoint>, info: &fi_info) -> QueueConfig {
     QueueConfig {
         receives: endpoint.receives,
         events: Some(endpoint.events),
+        reliable: flavour != Flavour::Datagram,
         ordered,
         // In an ordered queue, injects would keep their slots until some other request completed.
         slots_free_on_poll: !ordered,
@@ -191,12 +202,13 @@ unsafe fn configure(endpoint: Handle<Endpoint>, info: &fi_info) -> QueueConfig {
 /// What is in flight vanishes without completions.
 unsafe extern "C" fn close_endpoint(endpoint: *mut fid) -> c_int {
     close(endpoint, |state, endpoint: Handle<Endpoint>| {
+        endpoint.counters.iter().for_each(|counter| counter.unbind(state, endpoint));
         state.destroy_queue(endpoint.queue);
         state.destroy_receive_queue(endpoint.receives);
         state.destroy_events(endpoint.events);
         for mut queue in [endpoint.transmit.queue, endpoint.receive.queue].into_iter().flatten() {
             queue.endpoints.retain(|&other| other != endpoint);
-            if endpoint.flavour() == Flavour::Direct {
+            if endpoint.flavour() != Flavour::Efa {
                 state.purge(queue.id, |completion| completion.queue == endpoint.queue);
             }
         }
@@ -224,6 +236,7 @@ unsafe extern "C" fn bind(endpoint: *mut fid, object: *mut fid, flags: u64) -> c
                 endpoint.vector.insert(vector).owner()
             }
             FI_CLASS_EQ => endpoint.event_queue.insert(state.check(object.cast())?).owner(),
+            FI_CLASS_CNTR => state.check::<Counter>(object.cast())?.bind(endpoint, flags)?,
             FI_CLASS_CQ => bind_queue(endpoint, state.check(object.cast())?, flags)?,
             _ => return Err(FI_EINVAL),
         };
@@ -253,10 +266,32 @@ fn bind_queue(mut handle: Handle<Endpoint>, mut queue: Handle<Queue>, flags: u64
     Ok(queue.owner())
 }
 
-unsafe extern "C" fn control(endpoint: *mut fid, command: c_int, _argument: *mut c_void) -> c_int {
-    if command != FI_ENABLE {
-        return -FI_ENOSYS;
+unsafe extern "C" fn control(endpoint: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+    match command {
+        FI_ENABLE => enable(endpoint),
+        FI_GETOPSFLAG | FI_SETOPSFLAG => usual_flags(endpoint, command, argument.cast()),
+        _ => -FI_ENOSYS,
     }
+}
+
+/// `flags` names one side, and takes or gives that side's flags.
+unsafe fn usual_flags(endpoint: *mut fid, command: c_int, flags: *mut u64) -> c_int {
+    status(enter("fi_control", endpoint.cast(), |state, mut endpoint: Handle<Endpoint>| {
+        let wanted = *required(state, "the flags", flags)?;
+        let side = match wanted & (FI_TRANSMIT | FI_RECV) {
+            FI_TRANSMIT => &mut endpoint.transmit,
+            FI_RECV => &mut endpoint.receive,
+            _ => return Err(FI_EINVAL),
+        };
+        match command {
+            FI_GETOPSFLAG => *flags = side.usual_flags,
+            _ => side.usual_flags = wanted & !(FI_TRANSMIT | FI_RECV),
+        }
+        Ok(())
+    }))
+}
+
+unsafe fn enable(endpoint: *mut fid) -> c_int {
     status(enter("fi_enable", endpoint.cast(), |state, mut endpoint: Handle<Endpoint>| {
         let vector = endpoint.vector.ok_or(FI_ENOAV)?;
         let (transmit, receive) = (endpoint.transmit.queue, endpoint.receive.queue);
@@ -288,10 +323,11 @@ unsafe extern "C" fn get_name(endpoint: *mut fid, address: *mut c_void, len: *mu
 
 unsafe extern "C" fn cancel(endpoint: *mut fid, context: *mut c_void) -> isize {
     count(enter("fi_cancel", endpoint.cast(), |state, endpoint: Handle<Endpoint>| {
-        if endpoint.flavour() == Flavour::Direct {
+        if endpoint.flavour() != Flavour::Efa {
             return Err(FI_ENOSYS);
+        } else if !state.cancel_receive(endpoint.queue, context as u64) {
+            endpoint.cancel_shared_buffer(state, context as u64);
         }
-        state.cancel_receive(endpoint.queue, context as u64);
         Ok(0)
     }))
 }
@@ -310,6 +346,7 @@ unsafe extern "C" fn get_option(
             FI_OPT_EFA_EMULATED_READ | FI_OPT_EFA_EMULATED_WRITE if since(state, 1, 18) => {
                 return give_bytes(&[flavour.choose(1, 0)], value, len);
             }
+            FI_OPT_MIN_MULTI_RECV if flavour == Flavour::Efa => endpoint.matching.least_room,
             FI_OPT_EFA_RNR_RETRY => {
                 state.queues[endpoint.queue].config.retry.not_ready_count.map_or(7, usize::from)
             }
@@ -336,6 +373,9 @@ unsafe extern "C" fn set_option(
         let flag = || if len == 1 { Ok(*value.cast::<u8>() != 0) } else { Err(FI_EINVAL) };
         match name {
             _ if level != FI_OPT_ENDPOINT => return Err(FI_ENOPROTOOPT),
+            FI_OPT_MIN_MULTI_RECV if len == size_of::<usize>() => {
+                endpoint.matching.least_room = value.cast::<usize>().read_unaligned();
+            }
             _ if endpoint.is_enabled => return Err(FI_EOPBADSTATE),
             // The mock has no shortcut through shared memory, and makes no CUDA calls.
             FI_OPT_SHARED_MEMORY_PERMITTED | FI_OPT_CUDA_API_PERMITTED if since(state, 1, 19) => {

@@ -13,8 +13,12 @@ use crate::engine::{Handle, Object, enter};
 
 pub(super) const MAX_WORDS: usize = 128;
 
+/// Not a code of the NIC's: a peek found nothing.
+pub(super) const NO_MESSAGE: c_int = -FI_ENOMSG;
+
 /// Each `prov_errno`, with its `err` and its text.
-const CODES: [(c_int, c_int, &CStr); 16] = [
+const CODES: [(c_int, c_int, &CStr); 17] = [
+    (NO_MESSAGE, FI_ENOMSG, c"no message matches"),
     (FLUSHED, FI_ECANCELED, c"the request was flushed"),
     (LOCAL_QP_INTERNAL_ERROR, FI_EINVAL, c"the queue pair has failed"),
     (LOCAL_UNSUPPORTED_OP, FI_EINVAL, c"the NIC does not support the operation"),
@@ -93,7 +97,7 @@ impl Object for EventQueue {
 
 table! {
     basics: fi_ops { close: close_event_queue }
-    operations: fi_ops_eq { read: read, readerr: read_error, strerror: explain }
+    operations: fi_ops_eq { read: read, readerr: read_error, strerror: explain } - [write sread]
 }
 
 pub(super) unsafe extern "C" fn open_event_queue(

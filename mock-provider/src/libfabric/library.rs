@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use efa_sys::*;
 
 use super::info::{self, Allocator};
-use super::{domain, offer, status, text};
+use super::{Host, domain, offer, status, text};
 use crate::Fabric;
 use crate::engine::{Engine, trampolines};
 
@@ -117,6 +117,7 @@ impl Fabric {
         if PLUG_IN.set((self.engine.clone(), Allocator::Host(duplicate))).is_err() {
             return std::ptr::null_mut();
         }
+        self.engine.lock().face::<Host>().0 = Some(fi_version);
         // The loader writes to it.
         Box::into_raw(Box::new(fi_provider {
             // Of two providers with one name, the higher version hides the other.

@@ -8,11 +8,13 @@
 mod addresses;
 mod calls;
 mod completion;
+mod counters;
 mod domain;
 mod endpoint;
 mod errors;
 mod info;
 mod library;
+mod matching;
 mod memory;
 mod offer;
 mod post;
@@ -70,24 +72,59 @@ impl Builder {
 enum Flavour {
     Efa,
     Direct,
+    /// The unreliable endpoints of the `efa` fabric, which have a domain of their own.
+    Datagram,
 }
+
+/// The release of the real libfabric that has loaded the mock as a provider.
+#[derive(Default)]
+struct Host(Option<u32>);
+
+impl Host {
+    /// Whether the program may never have heard of `efa-direct`.
+    fn is_old(state: &mut State) -> bool {
+        !since(state, 2, 1) || state.face::<Self>().0.is_some_and(|host| host < FI_VERSION(2, 1))
+    }
+
+    /// A test's own fabric does not depend on the environment.
+    fn forbids_shm(state: &mut State) -> bool {
+        state.face::<Self>().0.is_some()
+            && std::env::var_os("FI_EFA_ENABLE_SHM_TRANSFER").is_some_and(|value| value == "0")
+    }
+}
+
+/// What a datagram's buffer has before its payload.
+const PREFIX: usize = 40;
 
 impl Flavour {
     /// The fabrics on offer, in the order in which the real provider lists them.
-    fn offered(state: &State) -> &'static [Self] {
+    fn offered(state: &mut State) -> &'static [Self] {
+        use Flavour::*;
         let has_direct = since(state, 2, 1);
+        let is_expected = !Host::is_old(state);
         match state.config.profile_among(&[Profile::Efa, Profile::EfaDirect]) {
-            Profile::EfaDirect if has_direct => &[Self::Direct],
+            Profile::EfaDirect if has_direct => &[Direct],
             Profile::EfaDirect => &[],
-            Profile::Strict if has_direct => &[Self::Direct, Self::Efa],
-            _ => &[Self::Efa],
+            Profile::Strict if has_direct && is_expected => &[Direct, Efa, Datagram],
+            Profile::Strict if has_direct => &[Efa, Direct, Datagram],
+            _ => &[Efa, Datagram],
         }
     }
 
     fn name(self) -> &'static str {
-        self.choose("efa", "efa-direct")
+        if self == Self::Direct { "efa-direct" } else { "efa" }
     }
 
+    /// Whether the provider writes to each request's context.
+    fn uses_contexts(self, state: &mut State) -> bool {
+        self == Self::Direct || (self == Self::Datagram && !Host::is_old(state))
+    }
+
+    fn prefix(self) -> usize {
+        if self == Self::Datagram { PREFIX } else { 0 }
+    }
+
+    /// Datagrams go straight to the NIC too.
     fn choose<T>(self, efa: T, direct: T) -> T {
         if self == Self::Efa { efa } else { direct }
     }
@@ -101,7 +138,7 @@ impl Flavour {
     }
 
     fn max_inject(self) -> usize {
-        self.choose(4096, 32)
+        if self == Self::Datagram { 0 } else { self.choose(4096, 32) }
     }
 
     fn max_pieces(self) -> usize {
@@ -125,18 +162,34 @@ fn count(result: Result<isize>) -> isize {
 }
 
 /// Declares a table of operations. Callers rarely check a slot, so the rest give `-FI_ENOSYS`.
+/// Those after a minus are ones that the real provider has, so they also say that the mock does not.
 macro_rules! table {
-    ($($name:ident: $type:ident { $($slot:ident: $function:expr),* $(,)? })*) => {$(
+    ($($name:ident: $type:ident { $($slot:ident: $function:expr),* $(,)? } $(- [$($lacked:ident)*])?)*) => {$(
         pub(super) fn $name() -> *mut $type {
             static TABLE: std::sync::LazyLock<$type> = std::sync::LazyLock::new(|| {
                 #[allow(clippy::needless_update)]
-                $type { $($slot: Some($function),)* ..unsafe { $crate::libfabric::stubs() } }
+                #[allow(clippy::missing_transmute_annotations)]
+                $type {
+                    $($slot: Some($function),)*
+                    $($($lacked: {
+                        extern "C" fn lacking() -> isize {
+                            $crate::libfabric::lack(stringify!($type), stringify!($lacked))
+                        }
+                        unsafe { std::mem::transmute(lacking as *const ()) }
+                    },)*)?
+                    ..unsafe { $crate::libfabric::stubs() }
+                }
             });
             std::ptr::from_ref(&*TABLE).cast_mut()
         }
     )*};
 }
 use table;
+
+fn lack(table: &str, slot: &str) -> isize {
+    crate::engine::print(format_args!("{table}.{slot} is not supported"));
+    -FI_EOPNOTSUPP as isize
+}
 
 /// `T` must be a size followed by function pointers.
 unsafe fn stubs<T: Default>() -> T {

@@ -14,11 +14,16 @@ const RMA_SIDES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 const BASIC: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
-pub(super) fn domain_name(state: &State, device: usize) -> String {
+pub(super) fn domain_name(state: &State, device: usize, flavour: Flavour) -> String {
+    let kind = if flavour == Flavour::Datagram { "dgrm" } else { "rdm" };
     match &state.config.devices[device].name {
-        Some(name) => format!("{name}-rdm"),
-        None => format!("mock{device}-rdm"),
+        Some(name) => format!("{name}-{kind}"),
+        None => format!("mock{device}-{kind}"),
     }
+}
+
+fn endpoint_type(flavour: Flavour) -> fi_ep_type {
+    if flavour == Flavour::Datagram { fi_ep_type::FI_EP_DGRAM } else { fi_ep_type::FI_EP_RDM }
 }
 
 /// The hints, with zeros for what they leave out.
@@ -60,37 +65,44 @@ struct Terms {
     order: u64,
 }
 
-unsafe fn terms(state: &State, flavour: Flavour, wishes: &Wishes) -> Option<Terms> {
+unsafe fn terms(state: &mut State, flavour: Flavour, wishes: &Wishes) -> Option<Terms> {
     let Wishes { head, transmit, receive, endpoint, domain, fabric } = wishes;
     let nic = state.config.libfabric.nic;
     let mut modes = domain.mr_mode;
-    if modes & fi_mr_mode::FI_MR_BASIC.0 as c_int != 0 {
+    let is_basic = modes & fi_mr_mode::FI_MR_BASIC.0 as c_int != 0;
+    if is_basic {
         modes |= BASIC | if head.mode & FI_LOCAL_MR != 0 { FI_MR_LOCAL } else { 0 };
-    } else if head.domain_attr.is_null() && flavour == Flavour::Direct {
+    } else if head.domain_attr.is_null() && flavour != Flavour::Efa {
         modes |= FI_MR_LOCAL;
     }
-    let has_rma = flavour == Flavour::Efa || nic != EfaNic::WithoutRma;
+    let has_rma = flavour.choose(true, flavour == Flavour::Direct && nic != EfaNic::WithoutRma);
     let able = FI_MSG
         | FI_SOURCE
         | MESSAGE_SIDES
         | REACH
-        | flavour.choose(FI_TAGGED | FI_DIRECTED_RECV, 0)
+        | flavour.choose(FI_TAGGED | FI_DIRECTED_RECV | FI_MULTI_RECV, 0)
         | if has_rma { FI_RMA | RMA_SIDES } else { 0 }
         | if modes & FI_MR_HMEM != 0 { FI_HMEM } else { 0 };
 
-    let mut caps = if head.caps == 0 { able } else { head.caps };
+    let mut caps = if head.caps == 0 { able } else { head.caps | domain.caps };
     for (kinds, sides) in [(FI_MSG | FI_TAGGED, MESSAGE_SIDES), (FI_RMA, RMA_SIDES), (!0, REACH)] {
         if caps & kinds != 0 && caps & sides == 0 {
             caps |= sides;
         }
     }
     let takes_receive = caps & FI_RMA != 0 && nic == EfaNic::CqDataUsesReceive;
-    let mode = flavour.choose(0, FI_CONTEXT2 | if takes_receive { FI_RX_CQ_DATA } else { 0 });
-    let mr_mode = BASIC
+    let modes_needed = [
+        (flavour.uses_contexts(state), FI_CONTEXT2),
+        (flavour == Flavour::Direct && takes_receive, FI_RX_CQ_DATA),
+        (flavour == Flavour::Datagram, FI_MSG_PREFIX),
+    ];
+    let mode: u64 = modes_needed.iter().filter(|it| it.0).map(|it| it.1).sum();
+    let is_target = caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0;
+    let mr_mode = if is_target { BASIC } else { modes & BASIC }
         | flavour.choose(modes & FI_MR_LOCAL, FI_MR_LOCAL)
         | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 };
     let order = transmit.msg_order | receive.msg_order;
-    let fits = (caps | transmit.caps | receive.caps) & !able == 0
+    let fits = (caps | transmit.caps | receive.caps | domain.caps) & !able == 0
         && mode & !head.mode == 0
         && mr_mode & !modes == 0
         && order & !flavour.choose(FI_ORDER_SAS, 0) == 0
@@ -98,9 +110,16 @@ unsafe fn terms(state: &State, flavour: Flavour, wishes: &Wishes) -> Option<Term
         && transmit.iov_limit.max(receive.iov_limit) <= flavour.max_pieces()
         && transmit.rma_iov_limit <= 1
         && domain.cq_data_size <= 4
+        && flavour.choose(domain.data_progress != fi_progress::FI_PROGRESS_AUTO, true)
         && [FI_FORMAT_UNSPEC, FI_ADDR_EFA].contains(&head.addr_format)
-        && [fi_ep_type::FI_EP_UNSPEC, fi_ep_type::FI_EP_RDM].contains(&endpoint.type_)
+        && [fi_ep_type::FI_EP_UNSPEC, endpoint_type(flavour)].contains(&endpoint.type_)
         && text(fabric.name).is_none_or(|name| name == flavour.name());
+    // A program that asks in the old words is answered in them.
+    let (mode, mr_mode) = match is_basic {
+        true if mr_mode & FI_MR_LOCAL != 0 => (mode | FI_LOCAL_MR, domain.mr_mode),
+        true => (mode, domain.mr_mode),
+        false => (mode, mr_mode),
+    };
     fits.then_some(Terms { flavour, caps, mode, mr_mode, order })
 }
 
@@ -118,7 +137,9 @@ pub(super) unsafe fn list(
     for &flavour in Flavour::offered(state) {
         let Some(terms) = terms(state, flavour, &wishes) else { continue };
         for device in 0..state.config.devices.len() {
-            if text(wishes.domain.name).is_some_and(|name| name != domain_name(state, device)) {
+            if text(wishes.domain.name)
+                .is_some_and(|name| name != domain_name(state, device, flavour))
+            {
                 continue;
             }
             let Some(info) = allocator.allocate(state).as_mut() else { break };
@@ -152,8 +173,8 @@ unsafe fn describe(
     info.dest_addr = c_bytes(wishes.head.dest_addr, wishes.head.dest_addrlen);
     info.dest_addrlen = if info.dest_addr.is_null() { 0 } else { wishes.head.dest_addrlen };
     *info.tx_attr = fi_tx_attr {
-        caps: caps & !(FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_SOURCE | FI_DIRECTED_RECV),
-        mode: mode & FI_CONTEXT2,
+        caps: caps & (FI_MSG | FI_TAGGED | FI_RMA | FI_HMEM | FI_SEND | FI_READ | FI_WRITE),
+        mode: mode & (FI_CONTEXT2 | FI_MSG_PREFIX),
         op_flags: wishes.transmit.op_flags,
         msg_order: order,
         inject_size: flavour.max_inject(),
@@ -164,8 +185,8 @@ unsafe fn describe(
         ..Default::default()
     };
     *info.rx_attr = fi_rx_attr {
-        caps: caps & !(FI_SEND | FI_READ | FI_WRITE),
-        mode,
+        caps: caps & !(FI_SEND | FI_READ | FI_WRITE | REACH),
+        mode: mode & !FI_LOCAL_MR,
         op_flags: wishes.receive.op_flags,
         msg_order: order,
         size: depth(wishes.receive.size, 32768),
@@ -173,7 +194,8 @@ unsafe fn describe(
         ..Default::default()
     };
     *info.ep_attr = fi_ep_attr {
-        type_: fi_ep_type::FI_EP_RDM,
+        type_: endpoint_type(flavour),
+        msg_prefix_size: flavour.prefix(),
         protocol: FI_PROTO_EFA,
         protocol_version: flavour.choose(4, 1),
         // With RMA, `efa-direct` reports that limit in place of the one on messages.
@@ -183,13 +205,13 @@ unsafe fn describe(
         rx_ctx_cnt: 1,
         ..Default::default()
     };
+    let progress = flavour.choose(fi_progress::FI_PROGRESS_MANUAL, fi_progress::FI_PROGRESS_AUTO);
     let queues = limits.max_queues as usize;
     *info.domain_attr = fi_domain_attr {
-        name: c_string(&domain_name(state, device)),
+        name: c_string(&domain_name(state, device, flavour)),
         threading: fi_threading(or(wishes.domain.threading.0, fi_threading::FI_THREAD_SAFE.0)),
-        control_progress: fi_progress::FI_PROGRESS_AUTO,
-        data_progress: flavour
-            .choose(fi_progress::FI_PROGRESS_MANUAL, fi_progress::FI_PROGRESS_AUTO),
+        control_progress: fi_progress(or(wishes.domain.control_progress.0, progress.0)),
+        data_progress: fi_progress(or(wishes.domain.data_progress.0, progress.0)),
         resource_mgmt: fi_resource_mgmt(or(
             wishes.domain.resource_mgmt.0,
             fi_resource_mgmt::FI_RM_ENABLED.0,
@@ -199,6 +221,7 @@ unsafe fn describe(
         mr_key_size: 4,
         cq_data_size: 4,
         cq_cnt: queues,
+        cntr_cnt: queues,
         ep_cnt: queues,
         tx_ctx_cnt: queues,
         rx_ctx_cnt: queues,

@@ -14,6 +14,7 @@ use crate::engine::{Handle, Op, Receive, Request, Result, Sge, State, enter};
 /// A request's `user` word holds its completion's flags, these marks, and its peer in the top half.
 pub(super) const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_SEND | FI_RECV | FI_READ | FI_WRITE;
 pub(super) const AWAITS_HANDSHAKE: u64 = 1;
+pub(super) const SHOWS_PLACE: u64 = 1 << 6;
 pub(super) const UNREPORTED: u64 = 1 << 7;
 
 /// How many requests `efa` keeps for peers that have not shaken hands.
@@ -113,12 +114,16 @@ impl Call {
             let length = piece.iov_len.try_into().unwrap_or(u32::MAX);
             keyed[at] = Sge { address: piece.iov_base as u64, length, key };
         }
+        let prefix = endpoint.flavour().prefix() as u32;
+        let first = &mut keyed[0];
+        first.length = first.length.checked_sub(prefix).ok_or(FI_EINVAL)?;
+        first.address += u64::from(prefix);
         Ok(keyed)
     }
 
     unsafe fn take_context(&self, state: &mut State, mut endpoint: Handle<Endpoint>) -> u64 {
         let context = self.context.expose_provenance() as u64;
-        if endpoint.flavour() == Flavour::Direct && !self.is_inject {
+        if endpoint.domain.uses_contexts && !self.is_inject {
             if context == 0 {
                 state.violation(Rule::LostWork, endpoint, "without a context, no completion comes");
             } else if context < 4096 || !context.is_multiple_of(8) {
@@ -143,10 +148,11 @@ impl Call {
         kind: u64,
     ) -> Result<()> {
         let flags = self.flags.unwrap_or(endpoint.receive.usual_flags);
-        if flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
-            return Err(state.unsupported("FI_MULTI_RECV, FI_PEEK, FI_CLAIM and FI_DISCARD"));
-        }
-        let (pieces, _) = self.pieces(state, endpoint.flavour())?;
+        // The endpoint's own `FI_MULTI_RECV` means nothing to a tagged receive.
+        let is_tagged = kind & FI_TAGGED != 0;
+        let flags = if is_tagged && self.flags.is_none() { flags & !FI_MULTI_RECV } else { flags };
+        let has_buffers = flags & (FI_PEEK | FI_DISCARD) == 0;
+        let pieces = if has_buffers { self.pieces(state, endpoint.flavour())?.0 } else { &[] };
         let keyed = self.keyed(state, endpoint, pieces, FI_RECV)?;
         let is_directed = endpoint.caps & FI_DIRECTED_RECV != 0 && self.peer != FI_ADDR_UNSPEC;
         let vector = endpoint.vector.filter(|_| is_directed);
@@ -158,10 +164,13 @@ impl Call {
         let receive = Receive {
             id: self.take_context(state, endpoint),
             user: kind | if is_reported { 0 } else { UNREPORTED },
-            tag: (kind & FI_TAGGED != 0).then_some(self.tag),
+            tag: is_tagged.then_some(self.tag),
             ignore: self.ignore,
             source: source.map(|route| route.to),
         };
+        if flags & (FI_MULTI_RECV | FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 {
+            return endpoint.post_unusual(state, receive, keyed, flags);
+        }
         state.post_receive(endpoint.receives, receive, keyed);
         Ok(())
     }
@@ -192,7 +201,7 @@ impl Call {
             (true, true) => flavour.choose(flavour.max_inject(), 0),
             (true, false) => flavour.max_inject(),
             (false, true) => flavour.max_rma(),
-            (false, false) => flavour.max_message(),
+            (false, false) => flavour.max_message() + flavour.prefix(),
         };
         if len > limit {
             return Err(state.crash(format_args!("{len} bytes exceed the limit of {limit}")));

@@ -12,6 +12,7 @@ macro_rules! dist_tests {
 
 mod exports;
 mod harness;
+mod libfabric_judges;
 mod other_judges;
 mod programs;
 mod runner;

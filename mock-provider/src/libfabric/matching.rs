@@ -1,0 +1,109 @@
+//! The receives that `efa` matches in software: `FI_PEEK`, `FI_CLAIM` and `FI_MULTI_RECV`.
+
+use std::collections::VecDeque;
+
+use efa_sys::*;
+
+use super::endpoint::Endpoint;
+use super::errors::NO_MESSAGE;
+use super::post::SHOWS_PLACE;
+use super::{Flavour, MAX_PIECES};
+use crate::Status;
+use crate::engine::{Claimed, Completion, Handle, Map, Op, Receive, Result, Sge, State};
+
+pub(super) struct Matching {
+    /// By the context of the peek that claimed each.
+    claimed: Map<u64, Claimed>,
+    /// What is left of each buffer that takes many messages.
+    shared: VecDeque<(Receive, Sge)>,
+    /// Such a buffer is released when less than this is left.
+    pub least_room: usize,
+}
+
+impl Default for Matching {
+    fn default() -> Self {
+        Self { claimed: Map::default(), shared: VecDeque::new(), least_room: 16 << 10 }
+    }
+}
+
+impl Handle<Endpoint> {
+    /// Posts a receive that has one of those flags.
+    pub(super) fn post_unusual(
+        mut self,
+        state: &mut State,
+        receive: Receive,
+        pieces: [Sge; MAX_PIECES],
+        flags: u64,
+    ) -> Result<()> {
+        let is_shared = flags & FI_MULTI_RECV != 0;
+        if self.flavour() != Flavour::Efa || is_shared == receive.tag.is_some() {
+            return Err(FI_EBADFLAGS);
+        } else if is_shared {
+            let [piece, Sge { length: 0, .. }, ..] = pieces else { return Err(FI_EINVAL) };
+            if (piece.length as usize) < self.matching.least_room {
+                return Err(FI_EINVAL);
+            }
+            self.matching.shared.push_back((receive, piece));
+            self.fill_shared_buffers(state);
+        } else if flags & FI_PEEK != 0 {
+            self.peek(state, receive, flags);
+        } else {
+            let claimed =
+                self.matching.claimed.remove(&receive.id).filter(|_| flags & FI_CLAIM != 0);
+            let message =
+                claimed.ok_or_else(|| state.crash("the context has claimed no message"))?;
+            if flags & FI_DISCARD != 0 {
+                self.report(state, message.summary(&receive));
+            } else {
+                state.receive_claimed(self.receives, message, receive, pieces);
+            }
+        }
+        Ok(())
+    }
+
+    fn peek(mut self, state: &mut State, receive: Receive, flags: u64) {
+        let Some(found) = state.peek_message(self.receives, &receive) else {
+            return self.fail(state, receive, Status::Raw(NO_MESSAGE as u32));
+        };
+        if flags & (FI_CLAIM | FI_DISCARD) != 0 {
+            let message = state.claim_message(self.receives, &receive);
+            let kept = message.filter(|_| flags & FI_DISCARD == 0);
+            self.matching.claimed.extend(kept.map(|message| (receive.id, message)));
+        }
+        self.report(state, found);
+    }
+
+    pub(super) fn fill_shared_buffers(mut self, state: &mut State) {
+        while let Some(&(mut receive, room)) = self.matching.shared.front()
+            && let Some(message) = state.claim_message(self.receives, &receive)
+        {
+            let length = message.len().min(room.length);
+            let address = room.address + u64::from(length);
+            let rest = Sge { address, length: room.length - length, ..room };
+            self.matching.shared[0].1 = rest;
+            receive.user |= SHOWS_PLACE;
+            if (rest.length as usize) < self.matching.least_room.max(1) {
+                self.matching.shared.pop_front();
+                receive.user |= FI_MULTI_RECV;
+            }
+            state.receive_claimed(self.receives, message, receive, [Sge { length, ..room }]);
+        }
+    }
+
+    pub(super) fn cancel_shared_buffer(mut self, state: &mut State, context: u64) {
+        let index = self.matching.shared.iter().position(|(receive, _)| receive.id == context);
+        if let Some((receive, _)) = index.and_then(|index| self.matching.shared.remove(index)) {
+            let receive = Receive { user: receive.user | FI_MULTI_RECV, ..receive };
+            self.fail(state, receive, Status::Flushed);
+        }
+    }
+
+    fn fail(self, state: &mut State, Receive { id, user, .. }: Receive, status: Status) {
+        let (op, queue) = (Op::Receive, self.queue);
+        self.report(state, Completion { id, user, status, op, queue, ..Completion::default() });
+    }
+
+    fn report(self, state: &mut State, completion: Completion) {
+        state.push_completion(state.queues[self.queue].config.receive_cq, completion);
+    }
+}
