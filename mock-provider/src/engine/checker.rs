@@ -16,6 +16,7 @@ use crate::{Counters, Rule, Violation};
 const MOST_VIOLATIONS: usize = 1000;
 const MOST_TRACE_LINES: usize = 1 << 16;
 const MOST_PLACEMENTS: usize = 1024;
+const RECENT_CALLS: usize = 256;
 
 /// Adds a line to the trace, if there is one.
 macro_rules! trace {
@@ -63,8 +64,9 @@ pub(super) struct Checker {
     /// The C function in progress, or the last one.
     pub call: &'static str,
     subject: Option<Owner>,
-    /// By the address of the name, which is quicker to hash.
-    calls: Map<(usize, usize), (&'static str, u64)>,
+    calls: Map<&'static str, u64>,
+    /// Counts not yet in `calls`, in places that the address of the name picks.
+    recent_calls: [(&'static str, u64); RECENT_CALLS],
     violations: Vec<Violation>,
     tracing: bool,
     trace: VecDeque<String>,
@@ -83,6 +85,7 @@ impl Checker {
             call: "",
             subject: None,
             calls: Map::default(),
+            recent_calls: [("", 0); RECENT_CALLS],
             violations: Vec::new(),
             tracing: config.keep_trace || config.print_trace,
             trace: VecDeque::new(),
@@ -123,21 +126,32 @@ fn sample(work: &Work, into: &mut Vec<u8>) {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_call(&mut self, name: &'static str, subject: Option<Owner>) {
         (self.checker.call, self.checker.subject) = (name, subject);
-        self.checker.calls.entry((name.as_ptr() as usize, name.len())).or_insert((name, 0)).1 += 1;
-        // Polls would drown everything else; the completions that they return are traced instead.
-        if self.checker.tracing && !name.contains("poll") && !name.contains("cq_read") {
-            self.add_trace(format!(
-                "{name}({})",
-                subject.map(|it| it.to_string()).unwrap_or_default()
-            ));
+        let place = name.as_ptr() as usize % RECENT_CALLS;
+        if !std::ptr::eq(self.checker.recent_calls[place].0, name) || self.checker.tracing {
+            self.note_call(place);
         }
+        self.checker.recent_calls[place].1 += 1;
         self.stir();
     }
 
-    #[inline]
+    #[cold]
+    fn note_call(&mut self, place: usize) {
+        let Checker { call: name, subject, .. } = self.checker;
+        let (old, count) = std::mem::replace(&mut self.checker.recent_calls[place], (name, 0));
+        if count > 0 {
+            *self.checker.calls.entry(old).or_default() += count;
+        }
+        // Polls would drown everything else; the completions that they return are traced instead.
+        if self.checker.tracing && !name.contains("poll") && !name.contains("cq_read") {
+            let subject = subject.map(|it| it.to_string()).unwrap_or_default();
+            self.add_trace(format!("{name}({subject})"));
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn end_call(&mut self) -> bool {
         self.checker.subject = None;
         self.settle();
@@ -202,7 +216,8 @@ impl State {
 
     pub fn read_counters(&self) -> Counters {
         let mut counters = self.counters.clone();
-        for &(name, count) in self.checker.calls.values() {
+        let older = self.checker.calls.iter().map(|(&name, &count)| (name, count));
+        for (name, count) in older.chain(self.checker.recent_calls).filter(|it| it.1 > 0) {
             *counters.calls.entry(name).or_default() += count;
         }
         counters
@@ -234,11 +249,13 @@ impl State {
     #[inline]
     pub(super) fn watch(&mut self, work: &mut Work) {
         work.watched_since = None;
-        if self.checker.watching
-            && !(work.is_receive && self.config.ignore_receives)
-            && !work.sges.is_empty()
-            && self.memory.resolve(work, false)
-        {
+        if self.checker.watching && !(work.is_receive && self.config.ignore_receives) {
+            self.take_snapshot(work);
+        }
+    }
+
+    fn take_snapshot(&mut self, work: &mut Work) {
+        if !work.sges.is_empty() && self.memory.resolve(work, false) {
             let mut copy = std::mem::take(&mut work.snapshot);
             sample(work, &mut copy);
             (work.snapshot, work.watched_since) = (copy, Some(self.checker.placed));
@@ -248,7 +265,12 @@ impl State {
     /// Reports it if the program has changed them since.
     #[inline]
     pub(super) fn verify(&mut self, work: &mut Work, queue: Owner) {
-        let Some(since) = work.watched_since else { return };
+        if let Some(since) = work.watched_since {
+            self.compare_snapshot(work, queue, since);
+        }
+    }
+
+    fn compare_snapshot(&mut self, work: &mut Work, queue: Owner, since: usize) {
         if !self.memory.resolve(work, false) {
             return;
         }

@@ -199,6 +199,12 @@ impl Memory {
     #[inline]
     pub fn resolve(&self, work: &mut Work, write: bool) -> bool {
         work.spans.clear();
+        self.resolve_more(work, write)
+    }
+
+    /// As [`resolve`](Self::resolve), after the spans that are there.
+    #[inline]
+    pub fn resolve_more(&self, work: &mut Work, write: bool) -> bool {
         for sge in &work.sges {
             match self.local(work.domain, sge, write) {
                 Some(span) => work.spans.push(span),

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::link::LinkId;
 use super::receive::Waiter;
 use super::request::{Progress, Work};
 use super::respond::Arrival;
@@ -221,6 +222,8 @@ pub(crate) struct Queue {
     /// With `completes_in_order`: every request up to this sequence number has completed.
     retired: u32,
     pub(super) attempt: u32,
+    /// The last link that it sent on.
+    pub(super) link: LinkId,
     /// An event to raise once it has nothing left to do.
     pub(super) owed_event: Option<EventKind>,
     pub(super) arrivals: Vec<Arrival>,
@@ -276,8 +279,9 @@ impl Queue {
     /// How many of `flying` have concluded. They come first.
     #[inline]
     pub(super) fn concluded(&self) -> usize {
-        match self.flying.back() {
-            Some(last) if !last.is_concluded() => {
+        match (self.flying.front(), self.flying.back()) {
+            (Some(first), _) if !first.is_concluded() => 0,
+            (_, Some(last)) if !last.is_concluded() => {
                 self.flying.partition_point(|it| it.is_concluded())
             }
             _ => self.flying.len(),
@@ -343,6 +347,7 @@ impl State {
             sequence: 0,
             retired: 0,
             attempt: self.schedule.next_attempt(),
+            link: LinkId::default(),
             owed_event: None,
             arrivals: Vec::new(),
             established: false,
@@ -479,7 +484,9 @@ impl State {
     ) {
         let (mut work, mut length) =
             self.spares.take(request.id, self.queues[id].config.domain, sges);
-        work.inline.extend_from_slice(inline);
+        if !inline.is_empty() {
+            work.inline.extend_from_slice(inline);
+        }
         if !request.op.fetches() {
             length += inline.len() as u64;
         }

@@ -178,6 +178,15 @@ impl State {
     #[inline]
     pub(super) fn offer(&mut self, id: ReceiveId, work: Box<Work>, at_front: bool) {
         let queue = &mut self.receives[id];
+        if queue.unexpected.is_empty() && queue.waiters.is_empty() && !at_front {
+            return queue.posted.push_back(work);
+        }
+        self.offer_to_waiting(id, work, at_front);
+    }
+
+    #[inline(never)]
+    fn offer_to_waiting(&mut self, id: ReceiveId, work: Box<Work>, at_front: bool) {
+        let queue = &mut self.receives[id];
         let early = queue.unexpected.iter().position(|message| matches(&work, &message.packet));
         match early.and_then(|index| queue.unexpected.remove(index)) {
             Some(message) => {
@@ -245,9 +254,10 @@ impl State {
     #[inline]
     pub(super) fn take_receive(&mut self, id: ReceiveId, packet: &Packet) -> Option<Box<Work>> {
         let queue = self.receives.get_mut(id)?;
-        let mut work = match queue.posted.iter().position(|work| matches(work, packet))? {
-            0 => queue.posted.pop_front(),
-            index => queue.posted.remove(index),
+        let mut work = if matches(queue.posted.front()?, packet) {
+            queue.posted.pop_front()
+        } else {
+            queue.posted.remove(queue.posted.iter().position(|work| matches(work, packet))?)
         }?;
         queue.unpolled += 1;
         let ReceiveConfig { owner, events, limit, .. } = queue.config;

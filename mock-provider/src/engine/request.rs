@@ -154,7 +154,7 @@ impl Work {
 pub(super) struct Spares(Vec<Box<Work>>);
 
 impl Spares {
-    #[inline]
+    #[inline(always)]
     pub fn take(
         &mut self,
         id: u64,

@@ -222,7 +222,26 @@ impl State {
 
     #[inline]
     pub fn run(&mut self) {
-        while self.schedule.has_tasks() && self.step() {}
+        if self.schedule.has_tasks() {
+            self.run_tasks();
+        }
+    }
+
+    fn run_tasks(&mut self) {
+        loop {
+            // Nobody can look between the steps of an immediate fabric, so queues need not take turns.
+            while self.is_immediate()
+                && let Some(&Task::Queue(id)) = self.schedule.tasks.front()
+                && self.queues.get(id).is_some()
+            {
+                self.schedule.tasks.pop_front();
+                while self.step_queue(id) {}
+                self.queues[id].scheduled = false;
+            }
+            if !(self.schedule.has_tasks() && self.step()) {
+                return;
+            }
+        }
     }
 
     /// How many of `length` bytes to move in this step.
@@ -247,11 +266,16 @@ impl State {
     pub(super) fn stir(&mut self) {
         self.schedule.calls += 1;
         if self.is_hostile() {
-            self.schedule.clock += if self.schedule.is_real_time { Duration::ZERO } else { TICK };
-            self.fire_due_timers();
-            if self.hostile_chance(8) {
-                self.step_at_random();
-            }
+            self.stir_hostile();
+        }
+    }
+
+    #[inline(never)]
+    fn stir_hostile(&mut self) {
+        self.schedule.clock += if self.schedule.is_real_time { Duration::ZERO } else { TICK };
+        self.fire_due_timers();
+        if self.hostile_chance(8) {
+            self.step_at_random();
         }
     }
 
@@ -289,20 +313,22 @@ impl State {
     /// After every change: does what the timing says is due.
     #[inline]
     pub(super) fn settle(&mut self) {
-        let sleeper = self.schedule.sleeper.take();
         if self.is_immediate() {
             self.run();
-            return;
+        } else if self.is_hostile() {
+            self.settle_hostile();
         }
-        if self.is_hostile() {
-            let sleeps = |state: &Self| {
-                sleeper.and_then(|id| state.cqs.get(id)).is_some_and(|cq| cq.is_armed())
-            };
-            while sleeps(self) && self.step() {}
-            let clock_stands = !self.schedule.is_real_time && self.schedule.next_timer().is_some();
-            if self.service.is_parked() && (self.schedule.has_tasks() || clock_stands) {
-                self.rouse_service();
-            }
+    }
+
+    #[inline(never)]
+    fn settle_hostile(&mut self) {
+        let sleeper = self.schedule.sleeper.take();
+        let sleeps =
+            |state: &Self| sleeper.and_then(|id| state.cqs.get(id)).is_some_and(|cq| cq.is_armed());
+        while sleeps(self) && self.step() {}
+        let clock_stands = !self.schedule.is_real_time && self.schedule.next_timer().is_some();
+        if self.service.is_parked() && (self.schedule.has_tasks() || clock_stands) {
+            self.rouse_service();
         }
     }
 }

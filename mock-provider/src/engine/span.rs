@@ -44,8 +44,32 @@ pub(super) fn cut(
 }
 
 /// Copies `length` bytes, or as many as both lists have.
-#[inline]
+#[inline(always)]
 pub(super) fn copy(
+    from: &[Span],
+    from_offset: usize,
+    to: &[Span],
+    to_offset: usize,
+    length: usize,
+) {
+    let holds = |span: &Span, offset: usize| {
+        offset.checked_add(length).is_some_and(|end| end <= span.length)
+    };
+    match (from.first(), to.first()) {
+        // SAFETY: both are spans, which hold these bytes.
+        (Some(source), Some(target)) if holds(source, from_offset) && holds(target, to_offset) => unsafe {
+            racy_copy(
+                source.start.wrapping_add(from_offset),
+                target.start.wrapping_add(to_offset),
+                length,
+            )
+        },
+        _ => copy_pieces(from, from_offset, to, to_offset, length),
+    }
+}
+
+#[inline(never)]
+fn copy_pieces(
     from: &[Span],
     from_offset: usize,
     to: &[Span],

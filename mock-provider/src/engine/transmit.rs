@@ -2,6 +2,7 @@
 
 use super::link::block_of;
 use super::packet::{Packet, Payload, Verdict};
+use super::queue::Queue;
 use super::request::{Stall, Work};
 use super::span::{self, Span};
 use super::{Address, EventKind, Op, QueueId, QueueState, Route, State};
@@ -9,16 +10,21 @@ use crate::Status;
 
 impl State {
     /// Does one piece of a queue's work, and tells whether there was any.
+    #[inline]
     pub(super) fn step_queue(&mut self, id: QueueId) -> bool {
-        let state = self.queues[id].state();
-        if matches!(state, QueueState::Error | QueueState::SendError) {
+        let queue = &self.queues[id];
+        if matches!(queue.state(), QueueState::Error | QueueState::SendError) {
             return self.flush_one(id) || self.pay_event(id, EventKind::LastReceive);
         }
-        let send_first = self.hostile_chance(2);
-        (send_first && self.transmit(id))
-            || self.retire_one(id)
-            || (!send_first && self.transmit(id))
-            || (self.queues[id].started() == 0 && self.pay_event(id, EventKind::Drained))
+        let may_send = !queue.waiting.is_empty();
+        let may_retire = queue.flying.front().is_some_and(|work| work.is_concluded());
+        let may_owe = queue.owed_event.is_some() && queue.started() == 0;
+        if may_retire && may_send && self.hostile_chance(2) && self.transmit(id) {
+            return true;
+        }
+        (may_retire && self.retire_one(id))
+            || (may_send && self.transmit(id))
+            || (may_owe && self.pay_event(id, EventKind::Drained))
     }
 
     fn pay_event(&mut self, id: QueueId, kind: EventKind) -> bool {
@@ -32,7 +38,7 @@ impl State {
     }
 
     /// Takes the request that may go next.
-    #[inline]
+    #[inline(always)]
     fn next_to_send(&mut self, id: QueueId) -> Option<Box<Work>> {
         let hostile = self.is_hostile();
         let queue = &mut self.queues[id];
@@ -61,13 +67,18 @@ impl State {
     fn transmit(&mut self, id: QueueId) -> bool {
         let Some(mut work) = self.next_to_send(id) else { return false };
         let nowhere = Route { to: Address { device: Address::NO_DEVICE, number: 0 }, secret: 0 };
-        let route = work.request.route.or(self.queues[id].config.peer).unwrap_or(nowhere);
-        if self.queues[id].is_pipelining() && !self.may_follow(id, &mut work, route.to) {
+        let queue = &self.queues[id];
+        let route = work.request.route.or(queue.config.peer).unwrap_or(nowhere);
+        if queue.is_pipelining() {
+            if self.may_follow(queue, &mut work, route.to) {
+                work.progress.attempt = queue.attempt;
+                let (packet, link) = (queue.packet(&work, route), queue.link);
+                return self.send_there(id, link, work, packet);
+            }
             self.queues[id].waiting.push_front(work);
             return false;
         }
         if work.progress.sent == 0 {
-            let queue = &self.queues[id];
             let pipelined = queue.config.ordered && queue.config.reliable;
             work.progress.attempt =
                 if pipelined { queue.attempt } else { self.schedule.next_attempt() };
@@ -87,10 +98,11 @@ impl State {
         } else if let Some(status) = work.progress.executed {
             self.answered(id, work, status);
         } else {
-            let packet = self.packet(id, &work, route);
+            let packet = self.queues[id].packet(&work, route);
             if work.request.group.is_none()
                 && let Some(link) = self.link_to(route.to.number)
             {
+                self.queues[id].link = link;
                 return self.send_there(id, link, work, packet);
             }
             self.send_here(id, work, packet);
@@ -99,19 +111,31 @@ impl State {
     }
 
     /// Whether a request may go before those ahead of it are answered. It must be sure to take the
-    /// same link, since any other fate would overtake them.
+    /// same link, since any other fate would overtake them. If so, its `spans` are ready.
     #[inline]
-    fn may_follow(&self, id: QueueId, work: &mut Work, to: Address) -> bool {
-        let (queue, op) = (&self.queues[id], work.request.op);
+    fn may_follow(&self, queue: &Queue, work: &mut Work, to: Address) -> bool {
+        let op = work.request.op;
         queue.flying.back().map(|last| (last.progress.to, last.progress.attempt))
             == Some((to, queue.attempt))
             && (matches!(op, Op::Send | Op::Write) || op.fetches())
             && work.request.outcome.is_none()
+            && work.request.group.is_none()
             && work.progress.not_before.is_none()
             && !queue.dead
             && self.port_is_up(queue.config.device, queue.config.port)
             && !self.may_lose_packets()
-            && self.memory.resolve(work, op.fetches())
+            && self.find_bytes(work)
+    }
+
+    /// Lists in `spans` what a request sends or fills, and tells whether all of it is registered.
+    #[inline(always)]
+    fn find_bytes(&self, work: &mut Work) -> bool {
+        let fetches = work.request.op.fetches();
+        work.spans.clear();
+        if !fetches && !work.inline.is_empty() {
+            work.spans.push(Span::of(&work.inline));
+        }
+        self.memory.resolve_more(work, fetches)
     }
 
     /// Ends a request that needs no peer or cannot leave. Otherwise its `spans` are ready.
@@ -125,52 +149,11 @@ impl State {
             Op::Invalidate => return valid(self.invalidate(id, work.request.key, false)),
             _ => {}
         }
-        let fetches = work.request.op.fetches();
-        if !self.memory.resolve(work, fetches) {
-            return Some(Status::LocalProtection);
-        }
-        if !fetches && !work.inline.is_empty() {
-            work.spans.insert(0, Span::of(&work.inline));
-        }
-        None
-    }
-
-    /// The next packet of a request, carrying all that is left of it.
-    #[inline]
-    fn packet(&self, id: QueueId, work: &Work, route: Route) -> Packet {
-        let (queue, request) = (&self.queues[id], &work.request);
-        let flag = |set: bool, flag: u8| if set { flag } else { 0 };
-        Packet {
-            op: request.op,
-            flags: flag(request.immediate.is_some(), Packet::IMMEDIATE)
-                | flag(request.tagged, Packet::TAGGED)
-                | flag(request.solicited, Packet::SOLICITED)
-                | flag(request.invalidate, Packet::INVALIDATE)
-                | flag(request.completes_early && !queue.config.ordered, Packet::EARLY)
-                | flag(queue.config.reliable, Packet::RELIABLE),
-            protocol: queue.config.protocol,
-            mtu_shift: queue.config.mtu.trailing_zeros() as u8,
-            from: queue.address(),
-            to: route.to,
-            attempt: work.progress.attempt,
-            sequence: work.progress.sequence,
-            secret: route.secret,
-            key: request.key,
-            token: request.token,
-            total: work.length,
-            offset: work.progress.sent,
-            length: if request.op.fetches() {
-                work.inline.len() as u32
-            } else {
-                work.length - work.progress.sent
-            },
-            address: if request.op == Op::Send { request.tag } else { request.remote_address },
-            immediate: request.immediate.unwrap_or(0),
-            link: None,
-        }
+        (!self.find_bytes(work)).then_some(Status::LocalProtection)
     }
 
     /// Hands a packet to a queue of this process.
+    #[inline(never)]
     fn send_here(&mut self, id: QueueId, mut work: Box<Work>, mut packet: Packet) {
         let operands = [Span::of(&work.inline)];
         let payload = if packet.op.fetches() {
@@ -243,5 +226,42 @@ impl State {
             self.checker.note_placement(&work.spans);
         }
         valid
+    }
+}
+
+impl Queue {
+    /// The next packet of a request, carrying all that is left of it.
+    #[inline(always)]
+    fn packet(&self, work: &Work, route: Route) -> Packet {
+        let request = &work.request;
+        let flag = |set: bool, flag: u8| if set { flag } else { 0 };
+        Packet {
+            op: request.op,
+            flags: flag(request.immediate.is_some(), Packet::IMMEDIATE)
+                | flag(request.tagged, Packet::TAGGED)
+                | flag(request.solicited, Packet::SOLICITED)
+                | flag(request.invalidate, Packet::INVALIDATE)
+                | flag(request.completes_early && !self.config.ordered, Packet::EARLY)
+                | flag(self.config.reliable, Packet::RELIABLE),
+            protocol: self.config.protocol,
+            mtu_shift: self.config.mtu.trailing_zeros() as u8,
+            from: self.address(),
+            to: route.to,
+            attempt: work.progress.attempt,
+            sequence: work.progress.sequence,
+            secret: route.secret,
+            key: request.key,
+            token: request.token,
+            total: work.length,
+            offset: work.progress.sent,
+            length: if request.op.fetches() {
+                work.inline.len() as u32
+            } else {
+                work.length - work.progress.sent
+            },
+            address: if request.op == Op::Send { request.tag } else { request.remote_address },
+            immediate: request.immediate.unwrap_or(0),
+            link: None,
+        }
     }
 }

@@ -39,7 +39,7 @@ fn sge(element: &ibv_sge) -> Sge {
 }
 
 /// Runs `post` on each request of a list until one is refused, and points `at` to that one.
-#[inline]
+#[inline(always)]
 unsafe fn each<W>(
     mut request: *mut W,
     at: &mut *mut W,
@@ -85,7 +85,7 @@ impl Checked<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn check<'a>(
     state: &mut State,
     mut qp: Handle<Qp>,
@@ -136,7 +136,7 @@ pub(super) unsafe fn check<'a>(
 }
 
 /// Fills in what depends on the opcode.
-#[inline]
+#[inline(always)]
 unsafe fn operation(
     state: &mut State,
     mut qp: Handle<Qp>,
@@ -255,7 +255,7 @@ pub(super) fn is_early(state: &State, qp: Handle<Qp>) -> bool {
     )
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn send_list(
     state: &mut State,
     qp: Handle<Qp>,

@@ -126,12 +126,6 @@ impl Network {
         !self.open.is_empty()
     }
 
-    /// Whether a queue's number could be another process's.
-    #[inline]
-    pub fn is_foreign(&self, number: u32) -> bool {
-        self.folder.as_ref().is_some_and(|folder| !folder.holds(block_of(number)))
-    }
-
     /// Only the first time: the requests concerned time out, and every retry would say it again.
     fn complain(&mut self, what: &str, error: &io::Error) {
         if !std::mem::replace(&mut self.complained, true) {

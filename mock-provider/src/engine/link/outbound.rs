@@ -23,11 +23,12 @@ impl State {
     /// The link to the process that has a queue, if one does.
     #[inline]
     pub(in crate::engine) fn link_to(&mut self, number: u32) -> Option<LinkId> {
-        if !self.network.is_foreign(number) {
-            return None;
+        let (folder, block) = (self.network.folder.as_ref()?, block_of(number));
+        match self.network.routes.get(&block) {
+            Some(&link) => Some(link),
+            None if folder.holds(block) => None,
+            None => self.call(block),
         }
-        let block = block_of(number);
-        self.network.routes.get(&block).copied().or_else(|| self.call(block))
     }
 
     #[cold]
@@ -55,7 +56,7 @@ impl State {
     }
 
     /// Writes the next packet of a request to a link, and tells whether there was room.
-    #[inline]
+    #[inline(always)]
     pub(in crate::engine) fn send_there(
         &mut self,
         id: QueueId,
@@ -168,11 +169,18 @@ impl State {
                     work.progress.attempt == attempt
                         && sequence.wrapping_sub(work.progress.sequence) as i32 >= 0
                 };
-                while let Some(index) = self.queues[id].find_unanswered(covered) {
-                    let is_last = this(&self.queues[id].flying[index]);
-                    self.acknowledged(id, index, Status::Success);
-                    if is_last {
-                        break;
+                if self.queues[id].config.ordered && !self.has_faults() {
+                    let queue = &mut self.queues[id];
+                    let unanswered = queue.flying.range_mut(queue.concluded()..);
+                    let done = unanswered.take_while(|work| covered(work));
+                    done.for_each(|work| work.progress.status = Some(Status::Success));
+                } else {
+                    while let Some(index) = self.queues[id].find_unanswered(covered) {
+                        let is_last = this(&self.queues[id].flying[index]);
+                        self.acknowledged(id, index, Status::Success);
+                        if is_last {
+                            break;
+                        }
                     }
                 }
             }

@@ -3,6 +3,7 @@
 //! The reader watches the next record itself, so a short one costs a single transfer between cores.
 //! Whatever the other process writes, nothing here leaves the lane.
 
+use std::arch::asm;
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -12,6 +13,8 @@ use crate::engine::span::Span;
 
 pub(super) const SLOTS: u32 = 1024;
 const INLINE: u32 = 64;
+/// The writer takes a slot from the reader's cache this many records early, so that it need not wait.
+const AHEAD: u32 = 8;
 const BYTES: u32 = 512 << 10;
 /// The most bytes in one record.
 pub(super) const CHUNK: u32 = 32 << 10;
@@ -63,6 +66,24 @@ impl Position {
         };
         Self { slots: self.slots.wrapping_add(1), bytes }
     }
+}
+
+#[inline(always)]
+fn prefetch(address: *const u8, to_write: bool) {
+    macro_rules! hint {
+        ($instruction:literal) => {
+            // SAFETY: a hint changes nothing, and never faults.
+            unsafe { asm!($instruction, in(reg) address, options(readonly, nostack, preserves_flags)) }
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    if to_write {
+        hint!("prefetchw [{}]")
+    } else {
+        hint!("prefetcht0 [{}]")
+    }
+    #[cfg(target_arch = "aarch64")]
+    if to_write { hint!("prfm pstl1keep, [{}]") } else { hint!("prfm pldl1keep, [{}]") }
 }
 
 struct Cursor {
@@ -146,7 +167,7 @@ impl Writer {
     }
 
     /// Adds a record for which there is room. `fill` writes its bytes.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, header: &Header, length: u32, fill: impl FnOnce(Span)) {
         assert!(length <= CHUNK);
         fill(self.cursor.payload(length));
@@ -154,6 +175,9 @@ impl Writer {
         (1..8).for_each(|index| words[index].store(header[index], Relaxed));
         words[0].store(header[0] | u64::from(length << 8 | u32::from(at.stamp())), Release);
         self.cursor.at = at.after(length);
+        let later = &self.cursor.lane().slots[(at.slots.wrapping_add(AHEAD) % SLOTS) as usize];
+        prefetch(later.header.as_ptr().cast(), true);
+        prefetch(later.inline.get().cast(), true);
     }
 }
 
@@ -173,9 +197,11 @@ impl Reader {
     }
 
     /// The record that [`has_record`](Self::has_record) saw, unless it claims too many bytes.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Option<(Header, Span)> {
-        let header = self.0.slot().header.each_ref().map(|word| word.load(Relaxed));
+        let (slot, mut header) = (self.0.slot(), [0; 8]);
+        prefetch(slot.inline.get().cast(), false);
+        header.iter_mut().zip(&slot.header).for_each(|(to, word)| *to = word.load(Relaxed));
         let length = header[0] as u32 >> 8;
         (length <= CHUNK).then(|| (header, self.0.payload(length)))
     }

@@ -11,6 +11,7 @@ use crate::status::NAMES;
 /// Opens every link. It changes whenever the records or the rings do.
 pub(super) const VERSION: [u8; 8] = *b"rdmamk01";
 
+/// In the order of their declaration.
 const OPS: [Op; 5] = [Op::Send, Op::Write, Op::Read, Op::CompareSwap, Op::FetchAdd];
 
 fn join(low: u32, high: u32) -> u64 {
@@ -21,10 +22,10 @@ fn split(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn encode_request(packet: &Packet) -> Header {
     let Packet { from, to, .. } = *packet;
-    let op = OPS.iter().position(|&op| op == packet.op).unwrap_or(OPS.len()) as u8;
+    let op = packet.op as u8;
     [
         join(0, u32::from_le_bytes([op, packet.flags, packet.protocol, packet.mtu_shift])),
         join(from.number, to.number),
@@ -38,11 +39,12 @@ pub(super) fn encode_request(packet: &Packet) -> Header {
 }
 
 /// The packet in a record with `length` bytes.
-#[inline]
+#[inline(always)]
 pub(super) fn decode_request(header: &Header, length: u32) -> Option<Packet> {
     let [op, flags, protocol, mtu_shift] = split(header[0]).1.to_le_bytes();
-    let [(from, to), (attempt, sequence), (key, token), (total, offset), (secret, devices)] =
-        [1, 2, 3, 4, 5].map(|index| split(header[index]));
+    let ((from, to), (attempt, sequence)) = (split(header[1]), split(header[2]));
+    let ((key, token), (total, offset)) = (split(header[3]), split(header[4]));
+    let (secret, devices) = split(header[5]);
     let op = *OPS.get(usize::from(op))?;
     let length = length.checked_sub(if flags & Packet::GROUP != 0 { 16 } else { 0 })?;
     let sound = if op.fetches() { offset == 0 } else { offset.checked_add(length)? <= total };
