@@ -3,6 +3,12 @@
 //! It sits below the C ABIs of libibverbs, liburma and libfabric, so a test runs the same code that
 //! runs on hardware. It moves real bytes, fails on demand, and reports misuse. Start at [`Fabric`].
 
+// The engine serves three faces, and each uses only part of it.
+#![cfg_attr(
+    not(all(feature = "verbs", feature = "urma", feature = "efa")),
+    allow(dead_code, unused_imports, unused_macros)
+)]
+
 mod builder;
 #[cfg(feature = "verbs")]
 mod cm;

@@ -374,16 +374,6 @@ impl State {
         self.memory.region(key).map(|region| &region.spec)
     }
 
-    /// The key of a region that holds a range, for libraries whose buffers carry none. It searches.
-    pub fn find_region(&self, domain: Domain, address: u64, length: u64) -> Option<u32> {
-        self.memory.keys.iter().find_map(|(key, entry)| match entry {
-            Entry::Region(region) if region.spec.domain == domain => {
-                region.span(address, length, Access::NONE).map(|_| *key)
-            }
-            _ => None,
-        })
-    }
-
     /// Whether the CPU would fault on this address.
     pub fn is_device_memory(&self, address: usize) -> bool {
         self.memory.find_device_memory(address, 1).is_some()

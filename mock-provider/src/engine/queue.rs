@@ -271,11 +271,6 @@ impl Queue {
         self.unreported > 0 && self.unreported >= self.config.depth
     }
 
-    /// Whether a peer waits for [`State::serve`].
-    pub fn needs_serving(&self) -> bool {
-        !self.unserved.is_empty()
-    }
-
     /// How many of `flying` have concluded. They come first.
     #[inline]
     pub(super) fn concluded(&self) -> usize {
@@ -460,20 +455,7 @@ impl State {
     }
 
     /// Posts a request that [`admit`](Self::admit) let in. `inline` is copied now, and travels before
-    /// the buffers. Keys are checked when it is carried out.
-    #[inline]
-    pub fn post_send(
-        &mut self,
-        id: QueueId,
-        request: &Request,
-        inline: &[u8],
-        sges: impl IntoIterator<Item = Sge>,
-    ) {
-        self.enqueue(id, request, inline, sges);
-        self.kick(id);
-    }
-
-    /// As [`post_send`](Self::post_send), without ringing the doorbell.
+    /// the buffers. Keys are checked when it is carried out. Then [`kick`](Self::kick) the queue.
     #[inline]
     pub fn enqueue(
         &mut self,

@@ -24,7 +24,7 @@ pub(super) struct Context {
     /// The end of each segment, by its start and its key.
     pub segments: BTreeMap<(u64, u32), u64>,
     /// Programs look into the provider's table to see which calls it has.
-    operations: Vec<usize>,
+    _operations: Vec<usize>,
 }
 
 impl Object for Context {
@@ -111,7 +111,7 @@ pub(super) unsafe extern "C" fn urma_create_context(
             events,
             is_multipath: false,
             segments: BTreeMap::new(),
-            operations,
+            _operations: operations,
         };
         Ok(state.adopt(index, &[device.owner()], record, context))
     };

@@ -12,7 +12,7 @@ use super::target::Target;
 use super::{segment, status, transport};
 use crate::Rule;
 use crate::engine::arguments::require;
-use crate::engine::{Handle, Op, Request, Result, State};
+use crate::engine::{Handle, Request, Result, State};
 
 type Wr = urma_jfs_wr_t;
 

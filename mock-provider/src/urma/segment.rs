@@ -10,7 +10,6 @@ use crate::engine::{Access, Backing, Handle, Object, Owner, RegionSpec, Result, 
 const ALIGNMENT: u64 = 4096;
 
 pub(super) struct TokenId {
-    context: Handle<Context>,
     number: u32,
     is_shared: bool,
     /// Grants that outlived their segments.
@@ -91,7 +90,7 @@ fn allocate(
     let flag = urma_token_id_flag_t::NONE.with_multi_seg(is_shared.into());
     let record =
         urma_token_id_t { urma_ctx: context.c(), token_id: number, flag, ..Default::default() };
-    let private = TokenId { context, number, is_shared, grants: Vec::new() };
+    let private = TokenId { number, is_shared, grants: Vec::new() };
     Ok(state.adopt(device, &[context.owner()], record, private))
 }
 
