@@ -55,6 +55,9 @@ pub struct DeviceAttributes {
     pub atomics: bool,
     /// It has type 2 [`MemoryWindow`](crate::MemoryWindow)s.
     pub memory_windows: bool,
+    /// Its windows keep a peer within their range, and stop it when they are invalidated. Soft-RoCE's
+    /// open the whole registration, so there a [`Buffer`](crate::Buffer) cannot be lent.
+    pub strict_windows: bool,
     /// It has [`Access::ON_DEMAND`](crate::Access::ON_DEMAND).
     pub on_demand_paging: bool,
     /// It has [`ImplicitDomain`](crate::ImplicitDomain)s.
@@ -62,6 +65,9 @@ pub struct DeviceAttributes {
     /// The rate of its completion timestamps in kHz, if it has them.
     pub timestamp_khz: Option<u64>,
 }
+
+/// What Soft-RoCE has given as its vendor, in one kernel or another.
+const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
 
 impl DeviceAttributes {
     pub(crate) fn new(extended: &sys::ibv_device_attr_ex, vectors: c_int) -> Self {
@@ -72,6 +78,7 @@ impl DeviceAttributes {
         let pages = |flag: Paging| extended.odp_caps.general_caps & u64::from(flag.0) != 0;
         let windows =
             Flags::IBV_DEVICE_MEM_WINDOW_TYPE_2A.0 | Flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
+        let memory_windows = record.device_cap_flags & windows != 0;
         Self {
             firmware: text(&record.fw_ver),
             guid: u64::from_be(record.node_guid),
@@ -95,7 +102,8 @@ impl DeviceAttributes {
             max_shared_pieces: count(record.max_srq_sge),
             max_multicast_groups: count(record.max_mcast_grp),
             atomics: record.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
-            memory_windows: record.device_cap_flags & windows != 0,
+            memory_windows,
+            strict_windows: memory_windows && !SOFTWARE_VENDORS.contains(&record.vendor_id),
             on_demand_paging: pages(Paging::IBV_ODP_SUPPORT),
             implicit_on_demand_paging: pages(Paging::IBV_ODP_SUPPORT_IMPLICIT),
             timestamp_khz: (extended.completion_timestamp_mask != 0)

@@ -15,11 +15,14 @@ use crate::{
 };
 
 /// What [`post_lend`](QueuePair::post_lend) can lend: a [`Buffer`] or a [`MemoryRange`], registered
-/// with [`Access::LENDABLE`].
+/// with [`Access::LENDABLE`]. A buffer needs [strict windows](crate::DeviceAttributes::strict_windows).
 pub trait Lendable: Source + Registered + sealed::Sealed {}
 
 mod sealed {
     pub trait Sealed {
+        /// It, and its neighbours in the registration, are lent out as slices at other times.
+        const IS_SLICED: bool;
+
         /// Its address and length.
         fn extent(&self) -> (usize, usize);
     }
@@ -29,12 +32,16 @@ impl Lendable for Buffer {}
 impl Lendable for MemoryRange {}
 
 impl sealed::Sealed for Buffer {
+    const IS_SLICED: bool = true;
+
     fn extent(&self) -> (usize, usize) {
         (self.as_ptr().addr(), self.len())
     }
 }
 
 impl sealed::Sealed for MemoryRange {
+    const IS_SLICED: bool = false;
+
     fn extent(&self) -> (usize, usize) {
         (self.address(), self.len())
     }
@@ -286,10 +293,10 @@ impl QueuePair {
         Ok(Loan { window, descriptor, memory: PhantomData })
     }
 
-    fn prepare_bind(
+    fn prepare_bind<M: Lendable>(
         &self,
         window: &Window,
-        memory: &impl Lendable,
+        memory: &M,
         access: Access,
     ) -> Result<(Raw<sys::ibv_mw>, sys::ibv_mw_bind_info, RegionDescriptor)> {
         const CALL: &str = "post_lend";
@@ -304,6 +311,10 @@ impl QueuePair {
         } else if !region.access.contains(Access::LENDABLE) {
             return Err(Error::invalid(CALL, "the memory cannot be lent")
                 .with_cure("register it with Access::LENDABLE"));
+        } else if M::IS_SLICED && !self.context().attributes().strict_windows {
+            let cause = "this device's windows would open the whole pool to the peer";
+            return Err(Error::new(ErrorKind::Unsupported, CALL, cause)
+                .with_cure("lend a range of ExposedMemory"));
         } else if len == 0 || !access.is_remote() {
             return Err(Error::invalid(
                 CALL,

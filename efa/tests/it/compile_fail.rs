@@ -9,6 +9,7 @@ macro_rules! cases {
             }
         )*
 
+        #[rustversion::attr(not(stable(1.95)), ignore = "its messages are those of Rust 1.95")]
         #[test]
         fn misuse_does_not_compile() {
             let cases = trybuild::TestCases::new();

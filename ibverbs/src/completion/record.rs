@@ -135,7 +135,8 @@ impl Details {
         self.has(Flags::IBV_WC_WITH_IMM).then_some(u32::from_be(self.word))
     }
 
-    /// For a successful receive, the key of a window that the peer invalidated with it.
+    /// For a successful receive, the key of a window that the peer invalidated with it. Soft-RoCE
+    /// does not report it.
     #[inline]
     pub fn invalidated_rkey(&self) -> Option<u32> {
         self.has(Flags::IBV_WC_WITH_INV).then_some(self.word)

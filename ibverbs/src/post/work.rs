@@ -154,6 +154,8 @@ impl Work<'_> {
                 Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
             }
             Self::Bind { raw, rkey, info, .. } => {
+                // Soft-RoCE refuses a bind with an earlier request's value here.
+                request.__bindgen_anon_1.imm_data = 0;
                 request.__bindgen_anon_2.bind_mw =
                     sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw: raw, rkey, bind_info: info };
                 Opcode::IBV_WR_BIND_MW

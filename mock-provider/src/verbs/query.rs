@@ -49,8 +49,8 @@ fn device_attributes(state: &State, index: usize) -> ibv_device_attr {
         sys_image_guid: node_guid(index),
         max_mr_size: device.max_region_size,
         page_size_cap: !(os::page_size() as u64 - 1),
-        // Nobody's, so that no program takes a vendor's special path.
-        vendor_id: 0xff_ffff,
+        // Both are nobody's, so that no program takes a vendor's special path.
+        vendor_id: if model == Model::Rxe { 0xff_ffff } else { 0x02_0000 },
         max_qp: queues,
         max_qp_wr: depth,
         device_cap_flags: can.0,

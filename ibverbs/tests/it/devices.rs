@@ -1,0 +1,149 @@
+//! Finding devices, ports and GIDs, and connecting unequal ones.
+
+use std::net::Ipv6Addr;
+
+use rdma_mock::{Device as MockDevice, Port as MockPort};
+
+use crate::support::*;
+
+on_every_device!(a_device_describes_itself, an_unknown_name_lists_the_known_ones);
+
+fn a_device_describes_itself(network: &Network) {
+    let context = Device::first_in(&network.library).unwrap().open().unwrap();
+    let port = context.default_port().unwrap();
+    assert!(context.attributes().max_queue_pairs > 0 && context.attributes().guid != 0);
+    assert_eq!((port.number(), port.attributes().state), (1, PortState::Active));
+    assert!(context.gids(1).unwrap().contains(&port.gid()));
+    assert_eq!(context.pkey(1, 0).unwrap(), 0xffff);
+    assert_eq!(context.port(2).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert!(
+        context
+            .port_with_gid(1, 9)
+            .unwrap_err()
+            .cure()
+            .unwrap()
+            .contains(&port.gid().gid.to_string())
+    );
+}
+
+fn an_unknown_name_lists_the_known_ones(network: &Network) {
+    let name = network.context(1).device().name().to_owned();
+    assert_eq!(Device::named_in(&network.library, &name).unwrap().name(), name);
+    let error = Device::named_in(&network.library, "nonesuch").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoDevice);
+    assert!(error.to_string().contains("nonesuch") && error.to_string().contains(&name), "{error}");
+}
+
+#[test]
+fn no_device_and_no_link_are_told_apart() {
+    let down = MockDevice::new().port(MockPort::roce().down());
+    for (builder, words) in [
+        (Fabric::builder().devices(0), "no verbs device"),
+        (Fabric::builder().device(down), "is active"),
+    ] {
+        let error = Device::first_in(&Network::mock(builder).library).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::NoDevice && error.to_string().contains(words),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_missing_library_names_its_package() {
+    // SAFETY: there is no such library, so no code of it runs.
+    let error =
+        Error::from(unsafe { Library::load_from("/nonexistent/libibverbs.so.1") }.unwrap_err());
+    assert_eq!(error.kind(), ErrorKind::MissingLibrary);
+    assert!(error.to_string().contains("libibverbs1"), "{error}");
+}
+
+fn ip(text: &str) -> Ipv6Addr {
+    text.parse::<Gid>().unwrap().to_bytes().into()
+}
+
+#[test]
+fn the_defaults_connect_in_a_container() {
+    for [first, second] in [["192.0.2.1", "192.0.2.2"], ["2001:db8::1", "2001:db8::2"]] {
+        let device = |address, index: u8| {
+            let sparse = MockPort::roce()
+                .gid(4, ip(&format!("fe80::{index}")))
+                .gid_v1(index, ip(address))
+                .gid(index + 1, ip(address));
+            MockDevice::new().port(MockPort::roce().down()).port(sparse)
+        };
+        let network =
+            Network::mock(Fabric::builder().device(device(first, 6)).device(device(second, 12)));
+        let [mut a, mut b] = network.pair();
+        assert_eq!(
+            [&a, &b].map(|node| (node.qp.port().number(), node.qp.port().gid().index)),
+            [(2, 7), (2, 13)]
+        );
+        a.greet(&mut b);
+    }
+}
+
+#[test]
+fn unequal_peers_settle_on_the_smaller_limits() {
+    let small =
+        MockDevice::new().max_read_depth(1).max_queue_depth(32).port(MockPort::roce().mtu(512));
+    let network =
+        Network::mock(Fabric::builder().hostile_random().device(MockDevice::new()).device(small));
+    let [mut a, b] = network.pair();
+    let (memory, remote) = b.host.expose(SIZE, Access::REMOTE_READ);
+    memory.write_at(0, &pattern(SIZE)).unwrap();
+    (0..8).for_each(|tag| a.qp.post_read(a.host.empty(), remote.slice(..).unwrap(), tag).unwrap());
+    (0..8).for_each(|tag| {
+        assert_eq!(*a.host.succeed(Operation::Read, tag).into_buffer().unwrap(), pattern(SIZE))
+    });
+    assert_eq!(QueuePair::builder(&b.host.domain, &b.host.cq).build().unwrap().send_depth(), 32);
+}
+
+#[test]
+fn mismatched_networks_are_named_before_connecting() {
+    let ipv6 = MockDevice::new().port(MockPort::roce().gid(0, ip("2001:db8::1")));
+    let infiniband = MockDevice::new().port(MockPort::infiniband());
+    for (odd, words) in [(ipv6, "IP version"), (infiniband, "no LID")] {
+        let network = Network::mock(Fabric::builder().device(odd).device(MockDevice::new()));
+        let [a, b] = network.hosts();
+        let error = a
+            .builder()
+            .build()
+            .unwrap()
+            .connect(&b.builder().build().unwrap().descriptor())
+            .unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Unreachable && error.to_string().contains(words),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_small_message_limit_is_kept_on_every_path() {
+    let device = MockDevice::new().max_message_size(1000);
+    let network = Network::mock(Fabric::builder().device(device.clone()).device(device));
+    let [mut a, mut b] = network.pair();
+    assert_eq!(refusal(a.qp.post_send(a.host.filled(&[0; 1001]), 0)), ErrorKind::TooLong);
+    assert_eq!(refusal(a.qp.batch().post_send(a.host.filled(&[0; 1001]), 0)), ErrorKind::TooLong);
+    a.greet(&mut b);
+
+    let device = MockDevice::new().max_message_size(4 << 20);
+    let network = Network::mock(Fabric::builder().device(device.clone()).device(device));
+    let [mut a, _b] = network.pair();
+    let mut large = Pool::new(&a.host.domain, 1, (4 << 20) + 1).unwrap().take().unwrap();
+    large.set_len(large.capacity()).unwrap();
+    assert_eq!(refusal(a.qp.post_send(large, 0)), ErrorKind::TooLong);
+}
+
+#[test]
+fn what_a_device_lacks_is_unsupported() {
+    let network = Network::mock(Fabric::builder().profile(Profile::Rxe));
+    let [host, _] = network.hosts();
+    let errors = [
+        CompletionQueue::builder(host.context(), 1).timestamps(true).build().unwrap_err(),
+        ExposedMemory::new(&host.domain, 1, Access::ON_DEMAND).unwrap_err(),
+        ImplicitDomain::new(&host.domain).unwrap_err(),
+    ];
+    assert_eq!(errors.map(|error| error.kind()), [ErrorKind::Unsupported; 3]);
+}

@@ -1,0 +1,155 @@
+//! Sleeping on completions, and asynchronous events.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use crate::support::*;
+
+on_every_device! {
+    a_wait_ends_empty_at_its_timeout,
+    no_wake_up_is_lost_between_two_threads,
+    only_a_solicited_message_wakes_who_asks_for_those,
+    an_unread_event_does_not_block_teardown,
+}
+
+fn is_readable(fd: impl AsFd, patience: Option<Duration>) -> bool {
+    let mut entry = libc::pollfd { fd: fd.as_fd().as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: one valid entry is passed.
+    unsafe { libc::poll(&mut entry, 1, patience.map_or(0, |time| time.as_millis() as i32)) == 1 }
+}
+
+fn a_wait_ends_empty_at_its_timeout(network: &Network) {
+    let [host, _] = network.hosts();
+    let mut polled = CompletionQueue::new(host.context(), 1).unwrap();
+    assert!(polled.event_fd().is_none() && polled.arm().is_err());
+    for mut cq in [host.cq, polled] {
+        assert_eq!(cq.wait(Some(Duration::ZERO)).unwrap().count(), 0);
+        assert_eq!(
+            cq.wait_one(Some(Duration::from_millis(2))).unwrap_err().kind(),
+            ErrorKind::TimedOut
+        );
+    }
+}
+
+fn no_wake_up_is_lost_between_two_threads(network: &Network) {
+    // A lost one would end the wait only at its timeout, and there is none.
+    let play = |mut node: Node, starts: bool| {
+        let (mut received, mut sent) = (0, 0);
+        while received < 300 || sent < 300 {
+            if node.qp.recvs_in_flight() == 0 {
+                node.receive(0);
+            }
+            if node.qp.sends_in_flight() == 0 && sent < 300.min(received + u32::from(starts)) {
+                node.send(b"ball", 0);
+            }
+            let completion = node.host.cq.wait_one(None).unwrap();
+            completion.result().unwrap();
+            *if completion.operation() == Operation::Send { &mut sent } else { &mut received } += 1;
+        }
+        node
+    };
+    let [a, b] = network.pair();
+    let (done, finished) = std::sync::mpsc::channel();
+    let players = [(a, true), (b, false)].map(|(node, starts)| {
+        let done = done.clone();
+        std::thread::spawn(move || (play(node, starts), done.send(())))
+    });
+    assert!((0..2).all(|_| finished.recv_timeout(PATIENCE.unwrap()).is_ok()));
+    drop(players.map(|player| player.join().unwrap()));
+}
+
+fn only_a_solicited_message_wakes_who_asks_for_those(network: &Network) {
+    let [mut a, mut b] = network.pair();
+    b.host.cq.arm_solicited().unwrap();
+    (0..2).for_each(|tag| b.receive(tag));
+    a.send(b"quiet", 0);
+    drop(a.host.succeed(Operation::Send, 0));
+    // A hostile device may wake anyone.
+    if !network.is_mock() || network.fabric().seed().is_none() {
+        assert!(!is_readable(b.host.cq.event_fd().unwrap(), None));
+    }
+    a.qp.post_send_with(a.host.filled(b"loud"), 1, &PLAIN.solicited(true)).unwrap();
+    drop(a.host.succeed(Operation::Send, 1));
+    assert!(is_readable(b.host.cq.event_fd().unwrap(), PATIENCE));
+    assert_eq!([b.host.message(0), b.host.message(1)], [&b"quiet"[..], b"loud"]);
+}
+
+fn an_unread_event_does_not_block_teardown(network: &Network) {
+    let [mut a, _b] = network.pair();
+    a.receive(0);
+    a.host.cq.arm().unwrap();
+    a.qp.set_error().unwrap();
+    until(|| a.host.cq.poll().unwrap().count() == 1);
+    assert!(is_readable(a.host.cq.event_fd().unwrap(), PATIENCE));
+}
+
+#[test]
+fn every_subscriber_hears_of_ports_and_of_the_device() {
+    let network = Network::mock(Fabric::builder());
+    let context = network.context(0);
+    let mut subscribers = [(); 2].map(|()| context.events().unwrap());
+    for (fault, event) in [
+        (Fault::port_down(0, 1), Event::PortDown(1)),
+        (Fault::port_up(0, 1), Event::PortActive(1)),
+        (Fault::device_fatal(0), Event::DeviceFailed),
+    ] {
+        subscribers.iter_mut().for_each(|events| assert_eq!(events.poll().unwrap(), None));
+        network.fabric().inject(fault);
+        for events in &mut subscribers {
+            assert!(is_readable(&*events, PATIENCE));
+            assert_eq!(events.poll().unwrap(), Some(event));
+        }
+    }
+}
+
+#[test]
+fn an_event_names_its_queue_pair_and_is_acknowledged() {
+    let network = Network::mock(Fabric::builder());
+    let [mut a, b] = network.pair();
+    let mut events = b.host.context().events().unwrap();
+    let remote =
+        a.host.import(RegionDescriptor::new(4096, 8, 0xdead, Access::REMOTE_WRITE).unwrap());
+    a.qp.post_write(a.host.filled(b"x"), remote.slice(..).unwrap(), 1).unwrap();
+    assert_eq!(a.host.fail(1), ErrorKind::RemoteAccess);
+    await_event(&mut events, Event::AccessViolation(b.qp.id()));
+}
+
+#[test]
+fn a_slow_subscriber_is_told_what_it_missed() {
+    let network = Network::mock(Fabric::builder());
+    let context = network.context(0);
+    let [mut slow, mut quick] = [(); 2].map(|()| context.events().unwrap());
+    for fault in [Fault::port_down(0, 1), Fault::port_up(0, 1)].into_iter().cycle().take(4098) {
+        network.fabric().inject(fault);
+        assert!(quick.poll().unwrap().is_some());
+    }
+    assert_eq!(slow.poll().unwrap(), Some(Event::Missed(2)));
+    assert_eq!(std::iter::from_fn(|| slow.poll().unwrap()).count(), 4096);
+}
+
+mod timestamps {
+    use crate::support::*;
+
+    beyond_soft_roce!("needs a device with completion timestamps": completions_carry_the_devices_clock);
+
+    fn completions_carry_the_devices_clock(network: &Network) {
+        let [mut host, _] = network.hosts();
+        host.cq = CompletionQueue::builder(host.context(), 64).timestamps(true).build().unwrap();
+        let [mut a, mut b] =
+            connect(host.builder().build().unwrap(), host.builder().build().unwrap());
+        let before = host.context().clock().unwrap();
+        b.post_recv(host.empty(), 1).unwrap();
+        a.post_send_with(host.filled(b"timed"), 2, &PLAIN.immediate(5)).unwrap();
+        for completion in [host.next(), host.next()] {
+            assert!(
+                (before..=host.context().clock().unwrap())
+                    .contains(&completion.timestamp().unwrap())
+            );
+            assert_eq!(completion.immediate(), (completion.tag() == 1).then_some(5));
+            assert_eq!(*completion.into_buffer().unwrap(), *b"timed");
+        }
+        b.post_recv(host.empty(), 3).unwrap();
+        b.set_error().unwrap();
+        assert_eq!(host.next().timestamp(), None);
+    }
+}

@@ -1,0 +1,62 @@
+//! The same behaviour on every device. The tests on Soft-RoCE run with `--ignored`.
+
+/// Runs each of a module's functions as a test on each verbs profile of the mock.
+macro_rules! on_the_mock {
+    ($($test:ident),* $(,)?) => {
+        on_network!(strict, [], Network::mock(Fabric::builder()), $($test)*);
+        on_network!(hostile, [], Network::mock(Fabric::builder().hostile_random()), $($test)*);
+        on_network!(mlx5, [], Network::infiniband(Profile::Mlx5), $($test)*);
+    };
+}
+
+/// As `on_the_mock`, and on the mock of Soft-RoCE, and on the real one.
+macro_rules! on_every_device {
+    ($($test:ident),* $(,)?) => {
+        on_the_mock!($($test),*);
+        on_network!(rxe, [], Network::mock(Fabric::builder().profile(Profile::Rxe)), $($test)*);
+        on_network!(softroce, [ignore = "needs Soft-RoCE"], Network::system(), $($test)*);
+    };
+}
+
+/// As `on_the_mock`, for what a real device must have to run it.
+macro_rules! beyond_soft_roce {
+    ($reason:literal: $($test:ident),* $(,)?) => {
+        on_the_mock!($($test),*);
+        on_network!(hardware, [ignore = $reason], Network::system(), $($test)*);
+    };
+}
+
+macro_rules! on_network {
+    ($module:ident, $attributes:tt, $network:expr, $($test:ident)*) => {
+        mod $module {
+            use crate::support::*;
+            $(on_network!(@one $attributes, $network, $test);)*
+        }
+    };
+    (@one [$($attribute:meta)?], $network:expr, $test:ident) => {
+        #[test]
+        $(#[$attribute])?
+        fn $test() {
+            super::$test(&$network);
+        }
+    };
+}
+
+mod cm;
+mod compile_fail;
+mod datagrams;
+mod descriptors;
+mod devices;
+mod events;
+mod faults;
+mod hazards;
+mod interop;
+mod lifecycle;
+mod memory;
+mod messages;
+mod property;
+mod rma;
+mod shared;
+mod support;
+mod sweep;
+mod windows;

@@ -1,0 +1,304 @@
+//! Shared receive queues, and finding each completion's connection.
+
+use std::collections::VecDeque;
+use std::sync::mpsc;
+
+use crate::support::*;
+
+on_every_device! {
+    each_message_finds_its_own_connection,
+    one_queue_serves_several_completion_queues_and_datagrams,
+    a_queue_refills_itself_once_buffers_are_free,
+    the_limit_raises_an_event,
+    a_closed_connection_leaves_its_receives_to_the_others,
+    a_reset_connection_gives_what_it_took,
+    connections_come_and_go_on_another_thread,
+    churn_under_traffic_loses_no_buffer,
+    what_cannot_share_is_refused,
+}
+
+fn refilled(host: &Host, depth: u32) -> SharedReceiveQueue {
+    SharedReceiveQueue::builder(&host.domain, depth).refill_from(&host.pool).build().unwrap()
+}
+
+/// A client's end and the server's.
+fn dial(client: &Host, server: &QueuePairBuilder) -> [QueuePair; 2] {
+    connect(client.builder().build().unwrap(), server.build().unwrap())
+}
+
+fn say(client: &mut Host, qp: &mut QueuePair, bytes: &[u8]) {
+    qp.post_send(client.filled(bytes), 0).unwrap();
+    drop(client.succeed(Operation::Send, 0));
+}
+
+fn each_message_finds_its_own_connection(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let mut shared =
+        SharedReceiveQueue::builder(&server.domain, 4).max_recv_sge(2).build().unwrap();
+    let builder = server.builder().receive_queue(&shared);
+    let (mut clients, mut states) = (Vec::new(), Demux::new());
+    for number in 0..10u8 {
+        let [ours, theirs] = dial(&client, &builder);
+        states.insert(theirs.id(), (number, theirs));
+        clients.push((number, ours));
+    }
+    for (number, qp) in clients.iter_mut().rev() {
+        shared
+            .post_recv(vec![server.empty().into(), server.empty().into()], (*number).into())
+            .unwrap();
+        say(&mut client, qp, &[*number]);
+        let completion = server.succeed(Operation::Receive, (*number).into());
+        let (state, theirs) = states.get_mut(completion.connection()).unwrap();
+        assert_eq!(
+            (*state, theirs.qp_num(), completion.byte_len()),
+            (*number, completion.qp_num(), 1)
+        );
+    }
+    assert_eq!((shared.refill(&server.pool).unwrap(), shared.in_flight()), (4, 4));
+    assert_eq!(refusal(shared.post_recv(server.empty(), 0)), ErrorKind::QueueFull);
+}
+
+fn one_queue_serves_several_completion_queues_and_datagrams(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let mut second = CompletionQueue::new(server.context(), 4).unwrap();
+    let shared = refilled(&server, 4);
+    let builder = server.builder().receive_queue(&shared.handle());
+    let [mut ours, theirs] = dial(&client, &builder);
+    let listener = builder.recv_completion_queue(&second).build_ud().unwrap().activate().unwrap();
+    let mut caller = client.builder().build_ud().unwrap().activate().unwrap();
+    let peer = caller.add_peer(&listener.descriptor()).unwrap();
+    for _ in 0..10 {
+        say(&mut client, &mut ours, b"reliable");
+        caller.post_send(&peer, client.filled(b"datagram"), 1).unwrap();
+        drop(client.succeed(Operation::Send, 1));
+        assert_eq!(server.succeed(Operation::Receive, 0).connection(), theirs.id());
+        let completion = second.wait_one(PATIENCE).unwrap();
+        assert_eq!(
+            (completion.connection(), Datagram::new(&completion).unwrap().message()),
+            (listener.id(), &b"datagram"[..])
+        );
+    }
+}
+
+fn a_queue_refills_itself_once_buffers_are_free(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let pool = Pool::new(&server.domain, 2, 64).unwrap();
+    let shared = SharedReceiveQueue::builder(&server.domain, 2).refill_from(&pool).build().unwrap();
+    let [mut ours, _theirs] = dial(&client, &server.builder().receive_queue(&shared));
+    let kept = [b"a", b"b"].map(|bytes| {
+        say(&mut client, &mut ours, bytes);
+        server.next()
+    });
+    ours.post_send(client.filled(b"waits"), 1).unwrap();
+    assert_eq!((server.cq.poll().unwrap().count(), shared.in_flight()), (0, 0));
+    // No event says that the pool has buffers again.
+    drop(kept);
+    assert_eq!(server.message(0), b"waits");
+}
+
+fn the_limit_raises_an_event(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let mut events = server.context().events().unwrap();
+    let mut shared = SharedReceiveQueue::new(&server.domain, 4).unwrap();
+    let [mut ours, _theirs] = dial(&client, &server.builder().receive_queue(&shared));
+    shared.refill(&server.pool).unwrap();
+    assert_eq!(shared.set_limit(5).unwrap_err().kind(), ErrorKind::InvalidInput);
+    shared.set_limit(3).unwrap();
+    say(&mut client, &mut ours, b"leaves three");
+    drop(server.next());
+    assert_eq!(events.poll().unwrap(), None);
+    say(&mut client, &mut ours, b"leaves two");
+    await_event(&mut events, Event::SharedQueueLow(shared.id()));
+}
+
+fn a_closed_connection_leaves_its_receives_to_the_others(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let mut shared = SharedReceiveQueue::new(&server.domain, 4).unwrap();
+    shared.refill(&server.pool).unwrap();
+    let builder = server.builder().receive_queue(&shared);
+    let [[mut first, leaving], [mut second, staying]] = [(); 2].map(|()| dial(&client, &builder));
+    say(&mut client, &mut first, b"last words");
+    let completions = leaving.close([&mut server.cq]).unwrap();
+    assert_eq!(
+        completions.into_iter().map(|it| it.into_buffer().unwrap().to_vec()).collect::<Vec<_>>(),
+        [b"last words"]
+    );
+    say(&mut client, &mut second, b"still here");
+    assert_eq!(server.succeed(Operation::Receive, 0).connection(), staying.id());
+
+    staying.close([&mut server.cq]).unwrap();
+    drop(builder);
+    assert_eq!(shared.close([&mut server.cq]).unwrap().len(), 2);
+    server.assert_all_back();
+    assert_eq!(server.cq.handle().unreserved(), server.cq.handle().capacity());
+}
+
+fn a_reset_connection_gives_what_it_took(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let shared = refilled(&server, 4);
+    let mut theirs = server.builder().receive_queue(&shared).build().unwrap();
+    for _ in 0..3 {
+        let [mut ours, connected] = connect(client.builder().build().unwrap(), theirs);
+        say(&mut client, &mut ours, b"unread");
+        let completions;
+        (theirs, completions) = connected.reset([&mut server.cq]).unwrap();
+        assert_eq!(
+            completions.iter().map(|it| (it.is_ok(), it.connection())).collect::<Vec<_>>(),
+            [(true, theirs.id())]
+        );
+    }
+    assert_eq!((shared.in_flight(), server.pool.available()), (4, BUFFERS - 4));
+}
+
+fn connections_come_and_go_on_another_thread(network: &Network) {
+    let [mut client, mut server] = network.hosts();
+    let shared = refilled(&server, 8);
+    let builder = server.builder().send_depth(0).receive_queue(&shared);
+    let mut states = Demux::new();
+    let (handle, (seen, acknowledged)) = (states.handle(), mpsc::channel());
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            for number in 0..100u8 {
+                let [mut ours, theirs] = dial(&client, &builder);
+                handle.insert(theirs.id(), number).unwrap();
+                say(&mut client, &mut ours, &[number]);
+                acknowledged.recv().unwrap();
+                handle.remove(theirs.id());
+            }
+        });
+        let seen = seen;
+        for _ in 0..100 {
+            let completion = server.succeed(Operation::Receive, 0);
+            assert_eq!(
+                states.get_mut(completion.connection()).copied(),
+                Some(completion.buffer().unwrap()[0])
+            );
+            seen.send(()).unwrap();
+        }
+    });
+    assert!(states.is_empty());
+}
+
+/// Opens connections and kills each in one of several ways while its messages are on their way.
+fn churn(network: &Network, connections: u32) {
+    const SHARED_DEPTH: usize = 16;
+    let [mut client, mut server] = network.hosts();
+    let shared = refilled(&server, SHARED_DEPTH as u32);
+    let builder = server.builder().send_depth(1).receive_queue(&shared);
+    let (mut open, mut numbers) = (VecDeque::new(), Demux::new());
+    let mut delivered = 0;
+    let mut check = |numbers: &mut Demux<u32>, completion: Completion| {
+        if completion.is_ok() {
+            let number = numbers.get_mut(completion.connection()).unwrap();
+            assert_eq!(completion.buffer().unwrap()[..4], number.to_le_bytes());
+            delivered += 1;
+        }
+    };
+    for number in 0..connections {
+        let [mut ours, theirs] = dial(&client, &builder);
+        numbers.insert(theirs.id(), number);
+        for len in [4, 3000] {
+            ours.post_send(client.filled(&number.to_le_bytes().repeat(len / 4)), 0).unwrap();
+        }
+        open.push_back([ours, theirs]);
+        if let Some([ours, mut theirs]) =
+            (open.len() > number as usize % 4).then(|| open.pop_front().unwrap())
+        {
+            match number % 5 {
+                0 => theirs
+                    .close([&mut server.cq])
+                    .unwrap()
+                    .into_iter()
+                    .for_each(|it| check(&mut numbers, it)),
+                1 => theirs.set_error().unwrap(),
+                2 => drop((ours, theirs)),
+                _ => drop(theirs),
+            }
+        }
+        client.cq.poll().unwrap().for_each(drop);
+        server.cq.poll().unwrap().for_each(|it| check(&mut numbers, it));
+    }
+    drop((open, builder));
+    let handle = server.cq.handle();
+    until(|| {
+        server.cq.poll().unwrap().for_each(|it| check(&mut numbers, it));
+        handle.unreserved() == handle.capacity()
+    });
+    assert!(delivered >= connections / 2, "{delivered}");
+    // Only what the device still has may be posted: each must take a message.
+    assert_eq!(
+        (shared.in_flight(), server.pool.available()),
+        (SHARED_DEPTH, BUFFERS - SHARED_DEPTH)
+    );
+    client.cq.poll().unwrap().for_each(drop);
+    let last = connect_with(
+        client.builder().build().unwrap(),
+        server.builder().receive_queue(&shared).build().unwrap(),
+        &ConnectOptions::new().rnr_retry(0),
+    );
+    let [mut ours, _theirs] = last;
+    (0..SHARED_DEPTH).for_each(|_| say(&mut client, &mut ours, b"x"));
+}
+
+fn churn_under_traffic_loses_no_buffer(network: &Network) {
+    churn(network, 400);
+}
+
+#[test]
+#[ignore = "takes half a minute"]
+fn a_hundred_thousand_connections_lose_no_buffer() {
+    churn(&Network::mock(Fabric::builder().profile(Profile::Mlx5).hostile_random()), 100_000);
+}
+
+fn what_cannot_share_is_refused(network: &Network) {
+    let [a, mut b] = network.hosts();
+    let shared = refilled(&b, 4);
+    assert_eq!(
+        a.builder().receive_queue(&shared).build().unwrap_err().kind(),
+        ErrorKind::WrongDomain
+    );
+    assert_eq!(
+        b.builder().receive_queue(&shared).build_uc().unwrap_err().kind(),
+        ErrorKind::InvalidInput
+    );
+    let foreign_pool = SharedReceiveQueue::builder(&b.domain, 4).refill_from(&a.pool).build();
+    assert_eq!(foreign_pool.unwrap_err().kind(), ErrorKind::WrongDomain);
+    let small = CompletionQueue::new(b.context(), 3).unwrap();
+    let overbooked = b.builder().recv_completion_queue(&small).receive_queue(&shared).build();
+    assert_eq!(overbooked.unwrap_err().kind(), ErrorKind::Exhausted);
+
+    let mut qp = b.builder().receive_queue(&shared).build().unwrap();
+    assert_eq!(refusal(qp.post_recv(b.empty(), 0)), ErrorKind::InvalidInput);
+    assert_eq!(shared.close([&mut b.cq]).unwrap_err().kind(), ErrorKind::Busy);
+    qp.close([&mut b.cq]).unwrap();
+    b.assert_all_back();
+}
+
+#[test]
+fn a_successor_with_the_same_number_gets_none_of_the_old_completions() {
+    for profile in [Profile::Strict, Profile::Mlx5, Profile::Rxe] {
+        let network = Network::manual(profile);
+        let [client, mut server] = network.hosts();
+        let shared = refilled(&server, 4);
+        let builder = server.builder().receive_queue(&shared);
+        let (mut expected, mut numbers) = (Vec::new(), Vec::new());
+        for round in 0..6u8 {
+            let [mut ours, theirs] = dial(&client, &builder);
+            ours.post_send(client.filled(&[round]), 0).unwrap();
+            network.fabric().run();
+            expected.push((theirs.id(), round));
+            numbers.push(theirs.qp_num());
+            drop((ours, theirs));
+            network.fabric().run();
+            if round % 2 == 1 {
+                let seen = [(); 2]
+                    .map(|()| server.next())
+                    .map(|it| (it.connection(), it.buffer().unwrap()[0]));
+                assert_eq!(Vec::from(seen), std::mem::take(&mut expected));
+                assert_eq!(server.cq.poll().unwrap().count(), 0);
+            }
+        }
+        numbers.sort();
+        assert!(numbers.windows(2).any(|pair| pair[0] == pair[1]), "{numbers:?}");
+    }
+}

@@ -1,0 +1,188 @@
+//! Lending memory through windows.
+
+use crate::support::*;
+
+on_every_device! {
+    memory_is_lent_and_taken_back_again_and_again,
+    a_loan_gives_only_its_rights,
+    a_reclaimed_range_is_out_of_reach,
+    a_peer_can_end_its_own_access,
+    a_flushed_invalidation_is_no_proof,
+    a_loan_ends_with_its_queue_pair,
+    a_dropped_loan_ends_before_its_memory_is_free,
+    what_cannot_be_lent_comes_back,
+    a_buffer_is_lent_only_where_its_neighbours_are_safe,
+}
+
+fn arena(node: &Node) -> ExposedMemory {
+    node.host.expose(SIZE, Access::LENDABLE).0
+}
+
+fn window(node: &Node) -> MemoryWindow {
+    MemoryWindow::new(&node.host.domain).unwrap()
+}
+
+fn lend<M: Lendable>(
+    node: &mut Node,
+    window: MemoryWindow,
+    memory: M,
+    access: Access,
+) -> (Loan<M>, RemoteRegion) {
+    let loan = node.qp.post_lend(window, memory, access, 1).unwrap();
+    drop(node.host.succeed(Operation::Bind, 1));
+    let remote = node.host.import(loan.descriptor());
+    (loan, remote)
+}
+
+fn lend_start(node: &mut Node, arena: &ExposedMemory) -> (Loan<MemoryRange>, RemoteRegion) {
+    lend(node, window(node), arena.range(..8).unwrap(), Access::REMOTE_WRITE)
+}
+
+fn write(node: &mut Node, remote: &RemoteRegion, bytes: &[u8]) -> Result<(), ErrorKind> {
+    node.qp.post_write(node.host.filled(bytes), remote.slice(..).unwrap(), 2).unwrap();
+    node.host.next().result().map_err(|error| error.kind())
+}
+
+/// Writes eight bytes with a loan's key, whatever its descriptor says.
+fn trespass(node: &mut Node, loan: RegionDescriptor, offset: u64) -> Result<(), ErrorKind> {
+    let forged =
+        RegionDescriptor::new(loan.address() + offset, 8, loan.rkey(), Access::REMOTE_WRITE);
+    write(node, &node.host.import(forged.unwrap()), &[1; 8])
+}
+
+fn reclaim<M: Lendable>(node: &mut Node, loan: Loan<M>) -> (MemoryWindow, M) {
+    let Err(pending) = loan.reclaim() else { panic!("it was reclaimed without proof") };
+    let loan = pending.into_inner().unwrap();
+    node.qp.post_reclaim(&loan, 3).unwrap();
+    drop(node.host.succeed(Operation::Invalidate, 3));
+    loan.reclaim().unwrap()
+}
+
+fn memory_is_lent_and_taken_back_again_and_again(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let (arena, mut free) = (arena(&owner), window(&owner));
+    // More often than a key has values.
+    for round in 0..260 {
+        let place = 8 * round..8 * round + 8;
+        let (loan, remote) =
+            lend(&mut owner, free, arena.range(place.clone()).unwrap(), Access::REMOTE_WRITE);
+        write(&mut peer, &remote, &round.to_le_bytes()).unwrap();
+        free = reclaim(&mut owner, loan).0;
+        assert_eq!(bytes_of(&arena, place), round.to_le_bytes());
+    }
+}
+
+fn a_loan_gives_only_its_rights(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let (arena, window) = (arena(&owner), window(&owner));
+    let (loan, _) = lend(&mut owner, window, arena.range(..8).unwrap(), Access::REMOTE_READ);
+    assert_eq!(trespass(&mut peer, loan.descriptor(), 0), Err(ErrorKind::RemoteAccess));
+    assert_eq!(loan.revoke().unwrap().len(), 8);
+    assert_eq!(*arena.revoke().unwrap(), [0; SIZE]);
+}
+
+fn a_reclaimed_range_is_out_of_reach(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let arena = arena(&owner);
+    let (loan, stale) = lend_start(&mut owner, &arena);
+    let (window, range) = reclaim(&mut owner, loan);
+    let _next = lend(&mut owner, window, range, Access::REMOTE_WRITE);
+    assert_eq!(write(&mut peer, &stale, b"too late"), Err(ErrorKind::RemoteAccess));
+    assert_eq!(bytes_of(&arena, 0..8), [0; 8]);
+}
+
+fn a_peer_can_end_its_own_access(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let arena = arena(&owner);
+    let (loan, remote) = lend_start(&mut owner, &arena);
+    owner.receive(4);
+    write(&mut peer, &remote, b"finished").unwrap();
+    let both = PLAIN.invalidate(&remote).immediate(1);
+    assert_eq!(refusal(peer.qp.post_send_with((), 5, &both)), ErrorKind::InvalidInput);
+    peer.qp.post_send_with(peer.host.filled(b"done"), 5, &PLAIN.invalidate(&remote)).unwrap();
+    drop(peer.host.succeed(Operation::Send, 5));
+    let reported = owner.host.succeed(Operation::Receive, 4).invalidated_rkey();
+    let is_soft_roce = !owner.host.context().attributes().strict_windows;
+    assert!(reported == Some(loan.descriptor().rkey()) || (is_soft_roce && reported.is_none()));
+    assert_eq!(write(&mut peer, &remote, b"too late"), Err(ErrorKind::RemoteAccess));
+    loan.revoke().unwrap();
+    assert_eq!(arena.revoke().unwrap()[..8], *b"finished");
+}
+
+fn a_flushed_invalidation_is_no_proof(network: &Network) {
+    let [mut owner, _peer] = network.pair();
+    let arena = arena(&owner);
+    let (loan, _) = lend_start(&mut owner, &arena);
+    owner.qp.set_error().unwrap();
+    owner.qp.post_reclaim(&loan, 3).unwrap();
+    let loan = loan.revoke().unwrap_err().into_inner().unwrap();
+    assert_eq!(owner.host.fail(3), ErrorKind::Cancelled);
+    let (error, loan) = loan.reclaim().unwrap_err().into_parts();
+    assert_eq!((error.kind(), loan.unwrap().revoke().unwrap().len()), (ErrorKind::Busy, 8));
+}
+
+fn a_loan_ends_with_its_queue_pair(network: &Network) {
+    let [mut owner, _peer] = network.pair();
+    let arena = arena(&owner);
+    let (loan, _) = lend_start(&mut owner, &arena);
+    let [mut other, _its_peer] =
+        connect(owner.host.builder().build().unwrap(), owner.host.builder().build().unwrap());
+    assert_eq!(other.post_reclaim(&loan, 0).unwrap_err().kind(), ErrorKind::InvalidInput);
+    std::mem::replace(&mut owner.qp, other).close([&mut owner.host.cq]).unwrap();
+
+    let (window, range) = loan.reclaim().unwrap();
+    let (loan, _) = lend(&mut owner, window, range, Access::REMOTE_WRITE);
+    assert_eq!(reclaim(&mut owner, loan).1.len(), 8);
+}
+
+fn a_dropped_loan_ends_before_its_memory_is_free(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let (arena, window) = (arena(&owner), window(&owner));
+    let loan =
+        owner.qp.post_lend(window, arena.range(..8).unwrap(), Access::REMOTE_WRITE, 1).unwrap();
+    let remote = peer.host.import(loan.descriptor());
+    drop(loan);
+    let pending = arena.revoke().unwrap_err();
+    drop(owner.host.succeed(Operation::Bind, 1));
+    assert_eq!(write(&mut peer, &remote, b"too late"), Err(ErrorKind::RemoteAccess));
+    assert_eq!(*pending.retry().unwrap(), [0; SIZE]);
+}
+
+fn what_cannot_be_lent_comes_back(network: &Network) {
+    let [mut owner, peer] = network.pair();
+    let (arena, (plain, _)) = (arena(&owner), owner.host.expose(8, Access::LOCAL));
+    let write = Access::REMOTE_WRITE;
+    for (window, range, access, kind) in [
+        (window(&owner), plain.range(..), write, ErrorKind::InvalidInput),
+        (window(&owner), arena.range(..0), write, ErrorKind::InvalidInput),
+        (window(&owner), arena.range(..), Access::LOCAL, ErrorKind::InvalidInput),
+        (window(&peer), arena.range(..), write, ErrorKind::WrongDomain),
+    ] {
+        assert_eq!(refusal(owner.qp.post_lend(window, range.unwrap(), access, 0)), kind);
+    }
+    (0..DEPTH).for_each(|_| owner.qp.post_send((), 0).unwrap());
+    assert_eq!(
+        refusal(owner.qp.post_lend(window(&owner), arena.range(..).unwrap(), write, 0)),
+        ErrorKind::QueueFull
+    );
+    assert!(arena.revoke().is_ok());
+}
+
+fn a_buffer_is_lent_only_where_its_neighbours_are_safe(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let pool =
+        Pool::builder(2, 64).access(Access::LENDABLE).register(&[&owner.host.domain]).unwrap();
+    let (buffer, window) = (pool.take_copy(&[0; 8]).unwrap(), window(&owner));
+    if !owner.host.context().attributes().strict_windows {
+        return assert_eq!(
+            refusal(owner.qp.post_lend(window, buffer, Access::REMOTE_WRITE, 0)),
+            ErrorKind::Unsupported
+        );
+    }
+    let (loan, remote) = lend(&mut owner, window, buffer, Access::REMOTE_WRITE);
+    write(&mut peer, &remote, b"returned").unwrap();
+    let (window, buffer) = reclaim(&mut owner, loan);
+    let (loan, _) = lend(&mut owner, window, buffer, Access::REMOTE_WRITE);
+    assert_eq!(trespass(&mut peer, loan.descriptor(), 1), Err(ErrorKind::RemoteAccess));
+    assert_eq!(*loan.revoke().unwrap(), *b"returned");
+}

@@ -1,0 +1,5 @@
+use ibverbs::*;
+
+pub fn case(cq: &mut CompletionQueue) {
+    drop(cq.poll());
+}
