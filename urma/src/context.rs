@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use verbs_core::provider::{DomainId, leak, set_nonblocking};
@@ -35,6 +36,8 @@ pub(crate) struct Shared {
     pub subjects: Mutex<HashMap<usize, ConnectionId>>,
     /// Keeps event readers apart, so that a readable descriptor means an event.
     pub event_reader: Mutex<()>,
+    /// The library's descriptors are known to be laid out as ours.
+    pub has_known_layout: AtomicBool,
 }
 
 impl Context {
@@ -66,6 +69,7 @@ impl Context {
             is_multipath: options.bonding.is_some_and(|(mode, _)| mode != BondingMode::Standalone),
             subjects: Mutex::default(),
             event_reader: Mutex::default(),
+            has_known_layout: (library.generation() != sys::Generation::Current).into(),
         }));
         if let Some((mode, level)) = options.bonding {
             context.set_bonding(mode, level)?;

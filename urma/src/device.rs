@@ -12,8 +12,8 @@ use rdma_sys_support::errno;
 
 use crate::call::{pointer, status};
 use crate::{
-    Context, ContextOptions, DeviceAttributes, Eid, EidEntry, Error, ErrorKind, Library, Result,
-    sys,
+    Context, ContextOptions, DeviceAttributes, Eid, EidEntry, Error, ErrorKind, Library, Port,
+    Result, sys,
 };
 
 /// Lists the devices of the system's liburma. No device is not an error.
@@ -68,6 +68,25 @@ impl Device {
                 [] => error.with_cure("there are none at all: is the ubcore module loaded?"),
                 names => error.with_cure(format!("choose one of {}", names.join(", "))),
             }
+        })
+    }
+
+    /// The system's first device that has an active port and an EID.
+    pub fn first() -> Result<Self> {
+        Self::first_in(&Library::load()?)
+    }
+
+    /// The first device of `library` that has an active port and an EID.
+    pub fn first_in(library: &Library) -> Result<Self> {
+        let devices = devices_in(library)?;
+        let is_up = |device: &&Self| {
+            device.attributes().is_ok_and(|it| it.ports().iter().any(Port::is_active))
+                && device.eids().is_ok_and(|eids| !eids.is_empty())
+        };
+        devices.iter().find(is_up).cloned().ok_or_else(|| match devices.len() {
+            0 => no_device("there is no URMA device".into())
+                .with_cure("is the ubcore module loaded?"),
+            _ => no_device("no URMA device has an active port and an EID".into()),
         })
     }
 

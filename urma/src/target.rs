@@ -58,6 +58,7 @@ impl ImportedJetty {
             let cause = format!("the peer uses {}, and this end {mode}", descriptor.mode);
             return Err(Error::new(ErrorKind::InvalidDescriptor, "import", cause));
         }
+        context.check_layout()?;
         let (library, raw, tp_type) = (context.library(), context.as_raw(), context.tp_type(mode));
         let mut blob = descriptor.to_blob(tp_type);
         let mut token = sys::urma_token_t { token: descriptor.token };

@@ -1,7 +1,7 @@
 //! A completion queue as its queues see it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{fmt, ptr};
 
 use verbs_core::provider::{AnyOrder, Ledger, leak};
@@ -12,6 +12,7 @@ use super::gate::Gate;
 use super::peers::Peers;
 use super::purge::Claims;
 use crate::call::{Raw, pointer, status};
+use crate::queue::Jfr;
 use crate::{Context, Result, sys};
 
 /// Names a [`CompletionQueue`](crate::CompletionQueue) to the builders of queues, on any thread. It
@@ -39,6 +40,8 @@ pub(crate) struct Desk {
     pub has_failed: bool,
     pub peers: Option<Peers>,
     pub claims: Claims,
+    /// The receive queues that polling keeps full.
+    pub refilled: Arc<[Weak<Jfr>]>,
 }
 
 impl Jfc {

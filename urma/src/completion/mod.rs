@@ -18,12 +18,12 @@ use verbs_core::provider::{self, Backoff, Deadline, Poller, WaitSet, wait_readab
 pub use jfc::CompletionQueueHandle;
 pub(crate) use jfc::Desk;
 pub(crate) use peers::Peer;
-pub(crate) use purge::{Claim, Doomed, delete_when_harmless};
+pub(crate) use purge::{Claim, Doomed, delete_when_harmless, is_claimed};
 pub use record::Details;
 pub(crate) use record::{Record, Side};
 
 use crate::call::{status, within};
-use crate::{ConnectionId, Context, Error, Result, sys};
+use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
 use jfc::Jfc;
 use reader::Reader;
 
@@ -33,13 +33,12 @@ pub type Completion = verbs_core::Completion<Details>;
 /// Where requests finish: a JFC, and its JFCE if it has events.
 ///
 /// Polling takes `&mut self`, so there is one poller, and it may run beside posts on other threads.
-/// It also finishes the teardown of queues that were dropped.
+/// It also finishes the teardown of queues that were dropped, and refills receive queues.
 #[doc(alias = "urma_jfc_t", alias = "urma_jfce_t", alias = "JFC", alias = "JFCE")]
 pub struct CompletionQueue {
     poller: Poller<Record>,
     reader: Reader,
     wait_set: Option<WaitSet>,
-    solicited_only: bool,
 }
 
 /// The settings of a [`CompletionQueue`].
@@ -47,9 +46,8 @@ pub struct CompletionQueue {
 #[must_use]
 pub struct CompletionQueueBuilder {
     context: Context,
-    capacity: usize,
+    capacity: u32,
     events: bool,
-    solicited_only: bool,
     vector: u32,
 }
 
@@ -60,15 +58,9 @@ impl CompletionQueueBuilder {
         self
     }
 
-    /// Wakes only for failures and for messages sent as [`solicited`](crate::SendOptions::solicited).
-    pub fn solicited_only(mut self, solicited_only: bool) -> Self {
-        self.solicited_only = solicited_only;
-        self
-    }
-
     /// Chooses the interrupt vector of its events. The default is 0.
     #[doc(alias = "ceqn")]
-    pub fn completion_vector(mut self, vector: u32) -> Self {
+    pub fn vector(mut self, vector: u32) -> Self {
         self.vector = vector;
         self
     }
@@ -77,38 +69,36 @@ impl CompletionQueueBuilder {
     #[doc(alias = "urma_create_jfc")]
     pub fn build(&self) -> Result<CompletionQueue> {
         let limits = self.context.attributes();
-        let depth = u32::try_from(self.capacity).unwrap_or(u32::MAX);
-        within("create", "the capacity", depth, 1..=limits.max_completion_queue_capacity())?;
+        within(
+            "create",
+            "the capacity",
+            self.capacity,
+            1..=limits.max_completion_queue_capacity(),
+        )?;
         let last_vector = limits.completion_vectors().saturating_sub(1);
         within("create", "the completion vector", self.vector, 0..=last_vector)?;
 
-        let mut poller = Poller::new(self.capacity)?;
+        let mut poller = Poller::new(self.capacity as usize)?;
         let jfc = Jfc::new(&self.context, poller.ledger(), self.vector, self.events)?;
         let wait_set =
             jfc.channel.as_ref().map(|channel| WaitSet::new(channel.fd())).transpose()?;
         wait_set.iter().for_each(|set| poller.set_waker(set.waker()));
         let reader = Reader::new(CompletionQueueHandle(Arc::new(jfc)));
-        Ok(CompletionQueue { poller, reader, wait_set, solicited_only: self.solicited_only })
+        Ok(CompletionQueue { poller, reader, wait_set })
     }
 }
 
 impl CompletionQueue {
     /// Creates one without events. Each queue reserves its depth out of `capacity`, and a jetty or
     /// send queue one entry more, so it cannot overflow.
-    pub fn new(context: &Context, capacity: usize) -> Result<Self> {
+    pub fn new(context: &Context, capacity: u32) -> Result<Self> {
         Self::builder(context, capacity).build()
     }
 
     /// Starts one with other settings.
-    pub fn builder(context: &Context, capacity: usize) -> CompletionQueueBuilder {
+    pub fn builder(context: &Context, capacity: u32) -> CompletionQueueBuilder {
         let context = context.clone();
-        CompletionQueueBuilder {
-            context,
-            capacity,
-            events: false,
-            solicited_only: false,
-            vector: 0,
-        }
+        CompletionQueueBuilder { context, capacity, events: false, vector: 0 }
     }
 
     /// Gives the completions that are ready. Those left in the iterator come first next time.
@@ -138,6 +128,12 @@ impl CompletionQueue {
         self.poll()
     }
 
+    /// Waits for one completion, and keeps any others for later. Fails with [`ErrorKind::TimedOut`].
+    pub fn wait_one(&mut self, timeout: Option<Duration>) -> Result<Completion> {
+        let next = self.wait(timeout)?.next();
+        next.ok_or_else(|| Error::new(ErrorKind::TimedOut, "wait", "nothing completed in time"))
+    }
+
     fn has_completions(&mut self) -> Result<bool> {
         while !self.poller.has_backlog() && self.pump()? > 0 {}
         Ok(self.poller.has_backlog())
@@ -147,6 +143,16 @@ impl CompletionQueue {
     /// next completion. Arm, poll until nothing comes, then sleep. Wake-ups may find nothing.
     #[doc(alias = "urma_rearm_jfc", alias = "urma_ack_jfc")]
     pub fn arm(&mut self) -> Result<()> {
+        self.request_event(false)
+    }
+
+    /// Like [`arm`](Self::arm), but only for a failure or a
+    /// [`solicited`](crate::SendOptions::solicited) message. A new queue starts armed for anything.
+    pub fn arm_solicited(&mut self) -> Result<()> {
+        self.request_event(true)
+    }
+
+    fn request_event(&mut self, solicited_only: bool) -> Result<()> {
         let jfc = &self.reader.handle.0;
         let (Some(channel), Some(wait_set)) = (&jfc.channel, &self.wait_set) else {
             return Err(Error::invalid("arm", "the completion queue has no events")
@@ -162,9 +168,9 @@ impl CompletionQueue {
             };
             // SAFETY: the JFC is live and has a channel. The gate keeps out deletions, which move its
             // consumer index.
-            unsafe { jfc.context.library().urma_rearm_jfc(jfc.raw.get(), self.solicited_only) }
+            unsafe { jfc.context.library().urma_rearm_jfc(jfc.raw.get(), solicited_only) }
         };
-        wait_set.limit_sleep(self.poller.max_sleep());
+        wait_set.limit_sleep(self.poller.max_sleep().or(self.reader.max_sleep()));
         status("urma_rearm_jfc", armed)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! Deletion purges the queue's unread records from its JFCs, and finds them by number alone. Jetties
 //! and receive queues are numbered apart, so deleting receive queue 7 would discard jetty 7's records.
-//! A queue that expects records therefore claims its number, and deletions wait for such claims.
+//! A queue that expects records therefore claims its number, and deletions wait for such claims. So
+//! that this seldom keeps buffers waiting, a new receive queue avoids numbers that are claimed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -32,6 +33,10 @@ impl Claim {
         queue.0.gate.enter().claims.0.entry(number).or_default().holders += 1;
         Self { queue: queue.clone(), number }
     }
+}
+
+pub(crate) fn is_claimed(queue: &CompletionQueueHandle, number: u32) -> bool {
+    queue.0.gate.enter().claims.0.contains_key(&number)
 }
 
 impl Drop for Claim {

@@ -1,7 +1,10 @@
 //! Reading records from a JFC.
 
+use std::time::Duration;
+
 use verbs_core::provider::{BATCH, Fetched};
 
+use super::gate::Pass;
 use super::jfc::Desk;
 use super::{CompletionQueueHandle, Record};
 use crate::{Error, ErrorKind, Result};
@@ -12,13 +15,20 @@ pub(super) struct Reader {
     written: usize,
     /// A read that gives fewer records than this has emptied the JFC.
     full_read: usize,
+    /// A receive queue could not be refilled, because its pool was empty.
+    is_hungry: bool,
 }
 
 impl Reader {
     pub fn new(handle: CompletionQueueHandle) -> Self {
         // Bonding may return after one of its members, while others have records.
         let full_read = if handle.context().is_bonding() { 1 } else { BATCH };
-        Self { handle, written: 0, full_read }
+        Self { handle, written: 0, full_read, is_hungry: false }
+    }
+
+    /// A buffer that returns to its pool raises no event.
+    pub fn max_sleep(&self) -> Option<Duration> {
+        self.is_hungry.then_some(Duration::from_millis(1))
     }
 
     /// `records` must be the same array each time.
@@ -30,7 +40,11 @@ impl Reader {
         };
         let fetched = match desk.needs_care {
             false => self.read(&mut desk, records),
-            true => self.read_with_care(&mut desk, records),
+            true => {
+                let fetched = self.read_with_care(&mut desk, records);
+                self.is_hungry = !refill(desk);
+                fetched
+            }
         };
         self.written = fetched.as_ref().map_or(BATCH, |fetched| fetched.count);
         fetched
@@ -67,9 +81,26 @@ impl Reader {
         if let (Some(peers), Ok(fetched)) = (&desk.peers, &fetched) {
             records.iter_mut().take(fetched.count).for_each(|record| peers.mark(record));
         }
-        desk.needs_care = desk.peers.is_some() || desk.has_failed || !desk.flushed.is_empty();
+        desk.needs_care = desk.peers.is_some()
+            || desk.has_failed
+            || !desk.flushed.is_empty()
+            || !desk.refilled.is_empty();
         fetched
     }
+}
+
+/// Replaces the receives that earlier polls took, and says whether all could be.
+#[inline(never)]
+fn refill(mut desk: Pass<'_, Desk>) -> bool {
+    if desk.refilled.iter().any(|jfr| jfr.strong_count() == 0) {
+        desk.refilled =
+            desk.refilled.iter().filter(|jfr| jfr.strong_count() > 0).cloned().collect();
+    } else if desk.refilled.is_empty() {
+        return true;
+    }
+    let queues = desk.refilled.clone();
+    drop(desk);
+    queues.iter().filter_map(|jfr| jfr.upgrade()).fold(true, |all, jfr| jfr.top_up() & all)
 }
 
 /// A failed poll does not say how many records it consumed first, but it has written them.

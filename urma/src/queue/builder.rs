@@ -2,6 +2,8 @@
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use verbs_core::provider::Connection;
 
@@ -11,8 +13,8 @@ use super::jfr::Jfr;
 use super::settings::{ReceiveSettings, SendSettings, receive_setters, send_setters};
 use crate::call::pointer;
 use crate::{
-    CompletionQueueHandle, ConnectionId, Error, Jetty, JettyGroup, Mode, ReceiveQueue, Result, Rm,
-    TransportMode, Um, UnboundJetty, sys,
+    CompletionQueue, CompletionQueueHandle, ConnectionId, Context, Error, Jetty, JettyGroup, Mode,
+    ReceiveQueue, Result, Rm, TransportMode, Um, UnboundJetty, sys,
 };
 
 /// The settings of a [`Jetty`]. One builder can make many.
@@ -38,6 +40,19 @@ impl Jetty {
             shared: None,
             group: None,
         }
+    }
+}
+
+impl Context {
+    /// Refuses the builds of late June 2026, which only a jetty's descriptor gives away. Building a
+    /// jetty checks that, so this makes one unless the context has had one.
+    pub(crate) fn check_layout(&self) -> Result<()> {
+        if self.0.has_known_layout.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let mut queue = CompletionQueue::new(self, 3)?;
+        let smallest = Jetty::builder(&queue).send_depth(1).recv_depth(1);
+        smallest.drain_timeout(Duration::ZERO).build()?.close([&mut queue]).map(drop)
     }
 }
 
@@ -113,7 +128,12 @@ impl JettyBuilder {
             })?;
             Ok((Handle::Jetty(raw), membership))
         })?;
-        Ok(Jetty::new(sender, jfr))
+        let jetty = Jetty::new(sender, jfr);
+        if !context.0.has_known_layout.load(Ordering::Relaxed) {
+            jetty.descriptor()?;
+            context.0.has_known_layout.store(true, Ordering::Relaxed);
+        }
+        Ok(jetty)
     }
 
     /// An open JFR of this context and mode.

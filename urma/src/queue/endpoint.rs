@@ -52,7 +52,7 @@ pub(crate) struct Endpoint {
     pub connection: Arc<Connection>,
     pub queue: CompletionQueueHandle,
     pub bound: Option<Arc<ImportedJetty>>,
-    pub(super) jfr: Option<Arc<Jfr>>,
+    pub jfr: Option<Arc<Jfr>>,
     /// The first is the send side's, which the marker comes to.
     pub(super) routes: Vec<Route>,
     pub(super) claims: Vec<Claim>,

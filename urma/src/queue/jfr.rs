@@ -13,11 +13,12 @@ use verbs_core::provider::{
 };
 
 use crate::call::{Raw, pointer};
-use crate::completion::{Desk, Doomed, delete_when_harmless};
+use crate::completion::{Desk, Doomed, delete_when_harmless, is_claimed};
 use crate::event::Subject;
 use crate::send::{is_not_queued, post_error, update_piece, write_pieces};
 use crate::{
-    CompletionQueueHandle, ConnectionId, Error, Operation, Refused, Result, TransportMode, sys,
+    CompletionQueueHandle, ConnectionId, Error, ErrorKind, Operation, Pool, Refused, Result,
+    TransportMode, sys,
 };
 
 pub(crate) struct Jfr {
@@ -27,6 +28,8 @@ pub(crate) struct Jfr {
     pub token: u32,
     /// For messages that are addressed to the JFR itself.
     pub route: OnceLock<Route>,
+    /// What polling refills it from.
+    pub pool: Option<Pool>,
     /// Reached only under the gate. `None` only before `open` and while it is dropped.
     posting: UnsafeCell<Option<Posting>>,
     subject: Option<Subject>,
@@ -93,6 +96,25 @@ impl Jfr {
     pub fn new(
         queue: &CompletionQueueHandle,
         mode: TransportMode,
+        config: sys::urma_jfr_cfg_t,
+        owner: ConnectionId,
+    ) -> Result<Self> {
+        const ATTEMPTS: usize = 8;
+        let mut jfr = Self::create(queue, mode, config, owner)?;
+        // One that is passed over keeps its number out of use until the claim ends.
+        for _ in 1..ATTEMPTS {
+            if !is_claimed(queue, jfr.id().id) {
+                break;
+            }
+            let Ok(other) = Self::create(queue, mode, config, owner) else { break };
+            jfr = other;
+        }
+        Ok(jfr)
+    }
+
+    fn create(
+        queue: &CompletionQueueHandle,
+        mode: TransportMode,
         mut config: sys::urma_jfr_cfg_t,
         owner: ConnectionId,
     ) -> Result<Self> {
@@ -107,6 +129,7 @@ impl Jfr {
             mode,
             token: config.token_value.token,
             route: OnceLock::new(),
+            pool: None,
             posting: UnsafeCell::new(None),
             subject: Some(Subject::new(context, raw.get(), owner)),
         })
@@ -173,6 +196,28 @@ impl Jfr {
         }
     }
 
+    /// Posts buffers until it is full or the pool is empty, and says how many.
+    pub fn refill(&self, pool: &Pool) -> Result<usize> {
+        let (depth, posted) = self.depth_and_posted();
+        let mut count = 0;
+        for buffer in (posted..depth).map_while(|_| pool.try_take()) {
+            // SAFETY: only an open JFR has a depth.
+            match unsafe { self.post(buffer, 0) } {
+                Ok(()) => count += 1,
+                Err(refused) if refused.kind() == ErrorKind::QueueFull => break,
+                Err(refused) => return Err(refused.into()),
+            }
+        }
+        Ok(count)
+    }
+
+    /// Refills it from its own pool, and says whether it is full now.
+    pub fn top_up(&self) -> bool {
+        let (depth, posted) = self.depth_and_posted();
+        let Some(pool) = self.pool.as_ref().filter(|_| posted < depth) else { return true };
+        self.refill(pool).is_ok_and(|count| posted + count >= depth)
+    }
+
     /// Like dropping it, but gives the error.
     pub fn delete(self) -> Result<()> {
         let mut jfr = ManuallyDrop::new(self);
@@ -183,7 +228,7 @@ impl Jfr {
     }
 
     fn take_remains(&mut self) -> Remains {
-        self.subject = None;
+        (self.subject, self.pool) = (None, None);
         Remains {
             raw: self.raw,
             number: self.id().id,

@@ -42,6 +42,7 @@ pub struct ReceiveQueueBuilder {
     queue: CompletionQueueHandle,
     mode: TransportMode,
     receive: ReceiveSettings,
+    pool: Option<Pool>,
 }
 
 impl ReceiveQueueBuilder {
@@ -58,6 +59,13 @@ impl ReceiveQueueBuilder {
         self.token(group.token())
     }
 
+    /// Keeps the queue full of buffers from `pool`, with tag 0: now, and whenever its completion queue
+    /// is polled. Give the pool spare buffers for the messages being handled.
+    pub fn refill_from(mut self, pool: &Pool) -> Self {
+        self.pool = Some(pool.clone());
+        self
+    }
+
     /// Creates it.
     #[doc(alias = "urma_create_jfr")]
     pub fn build(&self) -> Result<ReceiveQueue> {
@@ -69,19 +77,30 @@ impl ReceiveQueueBuilder {
             let Some(route) = self.queue.0.ledger.open_route(number, connection.id(), None)? else {
                 return Ok(Err(jfr));
             };
-            jfr.route = route.into();
+            (jfr.route, jfr.pool) = (route.into(), self.pool.clone());
             Ok(Ok(jfr))
         })?;
         let jfr = Arc::new(jfr.open(&config, connection.id(), true)?);
+        if let Some(pool) = &self.pool {
+            jfr.refill(pool)?;
+            let mut desk = self.queue.0.gate.enter();
+            desk.refilled = desk.refilled.iter().cloned().chain([Arc::downgrade(&jfr)]).collect();
+            desk.needs_care = true;
+        }
         Ok(ReceiveQueue { user: Arc::new(User { connection, claim: OnceLock::new() }), jfr })
     }
 }
 
 impl ReceiveQueue {
+    /// Creates an empty RM queue for `depth` receives, which complete on `queue`.
+    pub fn new(queue: &impl AsRef<CompletionQueueHandle>, depth: u32) -> Result<Self> {
+        Self::builder(queue).recv_depth(depth).build()
+    }
+
     /// Starts one whose receives complete on `queue`.
     pub fn builder(queue: &impl AsRef<CompletionQueueHandle>) -> ReceiveQueueBuilder {
         let (queue, receive) = (queue.as_ref().clone(), ReceiveSettings::default());
-        ReceiveQueueBuilder { queue, mode: TransportMode::Rm, receive }
+        ReceiveQueueBuilder { queue, mode: TransportMode::Rm, receive, pool: None }
     }
 
     /// Offers `sink` for one message. The completion has `tag`, and gives `sink` back filled.
@@ -94,16 +113,7 @@ impl ReceiveQueue {
 
     /// Posts buffers of `pool`, with tag 0, until the queue is full or the pool is empty. Says how many.
     pub fn refill(&self, pool: &Pool) -> Result<usize> {
-        let (depth, posted) = self.jfr.depth_and_posted();
-        let mut count = 0;
-        for buffer in (posted..depth).map_while(|_| pool.try_take()) {
-            match self.post_recv(buffer, 0) {
-                Ok(()) => count += 1,
-                Err(refused) if refused.kind() == ErrorKind::QueueFull => break,
-                Err(refused) => return Err(refused.into()),
-            }
-        }
-        Ok(count)
+        self.jfr.refill(pool)
     }
 
     /// Asks for one [`Event::ReceiveQueueLow`](crate::Event) when fewer than `limit` receives are left.

@@ -6,7 +6,7 @@ use std::{fmt, ptr};
 use verbs_core::provider::AnyOperand;
 
 use super::{SendOptions, Sender, To, Work, is_not_queued, post_error};
-use crate::{Payload, Refused, Result, Rm};
+use crate::{Error, Payload, Refused, Result, Rm, Sink};
 
 /// Requests that reach the device together, on [`submit`](Self::submit).
 ///
@@ -81,6 +81,19 @@ impl<'a, M> Batch<'a, M> {
     pub(crate) fn new(sender: &'a mut Sender) -> Self {
         sender.chain.restart(sender.depth());
         Self { sender: Enlisting(sender), mode: PhantomData }
+    }
+
+    /// Posts a receive to the jetty. Receives share no doorbell with sends, so it is posted at once,
+    /// and stays posted if the batch is dropped.
+    #[inline(always)]
+    pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
+        match &self.sender.0.endpoint.jfr {
+            // SAFETY: a jetty's JFR is open.
+            Some(jfr) => unsafe { jfr.post(sink, tag) },
+            None => {
+                Err(Refused::new(Error::invalid("post", "a send queue cannot receive"), Some(sink)))
+            }
+        }
     }
 
     /// How many requests it has.

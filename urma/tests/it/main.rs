@@ -1,6 +1,20 @@
 //! The safe crate on the mock, tested as a user would use it.
 
+mod bonding;
+mod checker;
 mod compile_fail;
+mod cost;
+mod devices;
+mod events;
+mod failures;
+mod hazards;
+mod memory;
 mod messages;
 mod one_sided;
+mod property;
+mod raw;
+mod sharing;
 mod support;
+mod sweep;
+mod teardown;
+mod traps;

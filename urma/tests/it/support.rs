@@ -82,7 +82,7 @@ impl Host {
     }
 
     pub fn next(&mut self) -> Completion {
-        self.cq.wait(PATIENCE).unwrap().next().expect("a completion comes")
+        self.cq.wait_one(PATIENCE).unwrap()
     }
 
     pub fn take(&mut self, count: usize) -> Vec<Completion> {
@@ -180,4 +180,12 @@ pub fn contents<const N: usize>(memory: &ExposedMemory, offset: usize) -> [u8; N
 #[track_caller]
 pub fn kind<T, E: Into<urma::Error>>(result: Result<T, E>) -> ErrorKind {
     result.err().expect("it fails").into().kind()
+}
+
+/// The kinds of object that were never deleted, which no longer fail the test.
+pub fn leaked(fabric: &Fabric) -> Vec<String> {
+    let kind = |leak: &rdma_mock::Violation| leak.object().split('#').next().map(str::to_owned);
+    let kinds: std::collections::BTreeSet<_> =
+        fabric.take_leaks().iter().filter_map(kind).collect();
+    kinds.into_iter().collect()
 }

@@ -1,0 +1,154 @@
+//! Bonding devices.
+
+use rdma_mock::{Fabric, Fault, Profile};
+use urma::{
+    Access, BondingLevel, BondingMode, ContextOptions, ErrorKind, JettyGroup, Rm, SendOptions,
+    SendQueue, sys,
+};
+
+use crate::support::*;
+
+fn balanced() -> ContextOptions {
+    ContextOptions::new().bonding(BondingMode::Balance, BondingLevel::IoDie)
+}
+
+#[test]
+fn the_mode_is_set_before_any_child_exists_on_each_release() {
+    for release in [Profile::UrmaBonding, Profile::Urma25_12] {
+        let fabric = with_profile(Profile::UrmaBonding).profile(release).build();
+        let mut pair = Pair::with(&fabric, &balanced(), |it| it);
+        // SAFETY: the context is live.
+        assert_eq!(unsafe { (*pair.a.context.as_raw()).aggr_mode }, sys::URMA_AGGR_MODE_BALANCE);
+        pair.exchange();
+        let by_port = ContextOptions::new().bonding(BondingMode::Balance, BondingLevel::Port);
+        assert_eq!(device(&fabric, 0).open_with(&by_port).is_ok(), release != Profile::Urma25_12);
+    }
+    let plain = Fabric::new();
+    assert_eq!(kind(device(&plain, 0).open_with(&balanced())), ErrorKind::Unsupported);
+}
+
+#[test]
+fn an_immediate_beyond_twenty_bits_is_refused() {
+    let fabric = with_profile(Profile::UrmaBonding).build();
+    let mut pair = Pair::new(&fabric);
+    assert_eq!(pair.a.context.max_immediate(), 0xf_ffff);
+    let wide = SendOptions::new().immediate(1 << 20);
+    assert_eq!(
+        kind(pair.sender.post_send_with(&pair.target, (), 0, &wide)),
+        ErrorKind::InvalidInput
+    );
+}
+
+#[test]
+fn every_request_is_signalled_and_they_complete_in_any_order() {
+    let fabric = with_profile(Profile::UrmaBonding).hostile(5).build();
+    let (mut pair, quiet) =
+        (Pair::with(&fabric, &balanced(), |it| it), SendOptions::new().signalled(false));
+    for _ in 0..3 {
+        for tag in 0..16 {
+            pair.offer(tag);
+            pair.sender
+                .post_send_with(&pair.target, pair.a.holding(&[tag as u8]), tag, &quiet)
+                .unwrap();
+        }
+        let sent = pair.a.take(16);
+        assert!(!tags(&sent).is_sorted() && sent.iter().all(|it| bytes(it) == [it.tag() as u8]));
+        pair.b.take(16);
+    }
+}
+
+#[test]
+fn a_batch_reaches_each_of_its_targets_however_long_it_is() {
+    let fabric = with_profile(Profile::UrmaBonding).build();
+    let mut pair = Pair::with(&fabric, &balanced(), |it| it.send_depth(300).recv_depth(300));
+    let mut second = pair.b.builder().build().unwrap();
+    let to_second = pair.a.import(&second.descriptor().unwrap());
+    second.post_recv((), 0).unwrap();
+    let mut batch = pair.sender.batch();
+    for tag in 0..299 {
+        pair.receiver.post_recv((), tag).unwrap();
+        batch.post_send(&pair.target, (), tag).unwrap();
+    }
+    batch.post_send(&to_second, (), 299).unwrap();
+    batch.submit().unwrap();
+    assert_eq!(pair.b.take(300).iter().filter(|it| it.connection() == second.id()).count(), 1);
+}
+
+#[test]
+fn a_refused_request_that_may_still_run_keeps_its_buffer() {
+    let fabric = with_profile(Profile::UrmaBonding).manual().build();
+    let mut pair = Pair::new(&fabric);
+    pair.offer(0);
+    fabric.inject(Fault::refuse_posts().errno(libc::EINVAL));
+    let refused = pair.sender.post_send(&pair.target, pair.a.holding(b"ran anyway"), 7);
+    assert!(refused.unwrap_err().into_inner().is_none() && !pair.a.has_every_buffer());
+    fabric.run();
+    assert_eq!((bytes(&pair.b.success()), pair.a.next().tag()), (&b"ran anyway"[..], 7));
+}
+
+#[test]
+fn bytes_that_last_only_for_the_call_are_refused_where_a_path_may_be_retried() {
+    let fabric = with_profile(Profile::UrmaBonding).build();
+    let Pair { mut sender, receiver: _receiver, target, mut a, b } =
+        Pair::with(&fabric, &balanced(), |it| it.max_inline_data(16));
+    let (_memory, remote) = b.expose(&a, Access::REMOTE_ATOMIC);
+    let (wide, options) = (remote.slice(..16).unwrap(), SendOptions::new());
+    assert_eq!(kind(sender.post_send_inline(&target, b"x", 0, &options)), ErrorKind::Unsupported);
+    assert_eq!(
+        kind(sender.post_compare_swap(&target, a.empty(), wide, 0_u128, 1, 0)),
+        ErrorKind::Unsupported
+    );
+    // It also refuses an empty list of pieces.
+    sender.post_write(&target, (), wide, 0).unwrap();
+    assert_eq!(a.success().byte_len(), 0);
+}
+
+#[test]
+fn a_poll_that_returns_early_does_not_make_teardown_lose_messages() {
+    let fabric = with_profile(Profile::UrmaBonding).build();
+    let mut pair = Pair::with(&fabric, &balanced(), |it| it);
+    for tag in 0..16 {
+        pair.offer(tag);
+        pair.send(b"unread", tag);
+    }
+    let closed = pair.receiver.close([&mut pair.b.cq]).unwrap();
+    assert_eq!(closed.iter().filter(|it| it.is_ok()).count(), 16);
+}
+
+#[test]
+fn a_send_queue_that_cannot_be_flushed_gives_its_buffers_back_when_deleted() {
+    let fabric = with_profile(Profile::UrmaBonding).manual().build();
+    let mut pair = Pair::new(&fabric);
+    let mut sends = SendQueue::builder(&pair.a.cq).build().unwrap();
+    sends.post_send(&pair.target, pair.a.empty(), 3).unwrap();
+    assert_eq!(tags(&sends.close([&mut pair.a.cq]).unwrap()), [3]);
+}
+
+#[test]
+fn a_segment_whose_handle_a_failure_freed_is_never_touched_again() {
+    let fabric = with_profile(Profile::UrmaBonding).build();
+    let host = Host::new(&fabric, 0);
+    let (memory, _) = host.expose(&host, Access::REMOTE_WRITE);
+    fabric.inject(Fault::fail_call("urma_unregister_seg").errno(libc::EAGAIN));
+    let busy = memory.revoke().unwrap_err();
+    fabric.inject(Fault::fail_call("urma_unregister_seg"));
+    drop(busy.retry().unwrap_err().retry().unwrap_err());
+    assert_eq!(fabric.counters().calls("urma_unregister_seg"), 2);
+    drop(host);
+    assert_eq!(leaked(&fabric), ["context", "token_id"]);
+}
+
+#[test]
+fn bonded_and_plain_devices_refuse_each_other_and_bonding_has_no_groups() {
+    let bonded = rdma_mock::Device::new().name("bonding_dev_0");
+    let fabric = Fabric::builder().device(bonded).devices(1).build();
+    let (bonded, plain) = (Host::new(&fabric, 0), Host::new(&fabric, 1));
+    for (ours, theirs) in [(&bonded, &plain), (&plain, &bonded)] {
+        let descriptor = theirs.builder().build().unwrap().descriptor().unwrap();
+        assert_eq!(
+            kind(ours.context.import_target::<Rm>(&descriptor)),
+            ErrorKind::InvalidDescriptor
+        );
+    }
+    assert_eq!(kind(JettyGroup::new(&bonded.context)), ErrorKind::Unsupported);
+}

@@ -1,0 +1,179 @@
+//! Many jetties on one receive queue and one completion queue, many peers of one jetty, and groups.
+
+use rdma_mock::Fabric;
+use urma::{
+    ConnectionId, Demux, ErrorKind, Event, Jetty, JettyGroup, Operation, Pool, ReceiveQueue, Rm,
+    SendOptions, Target,
+};
+
+use crate::support::*;
+
+/// A client, and a server whose jetties share a receive queue.
+struct Crowd {
+    client: Jetty,
+    shared: ReceiveQueue,
+    a: Host,
+    b: Host,
+}
+
+impl Crowd {
+    fn new(fabric: &Fabric) -> Self {
+        let (a, b) = (Host::new(fabric, 0), Host::new(fabric, 1));
+        let shared =
+            ReceiveQueue::builder(&b.cq).recv_depth(8).refill_from(&b.pool).build().unwrap();
+        Self { client: a.builder().build().unwrap(), shared, a, b }
+    }
+
+    fn accept(&self) -> (Jetty, Target) {
+        let jetty = self.b.builder().send_depth(1).receive_queue(&self.shared).build().unwrap();
+        let target = self.a.import(&jetty.descriptor().unwrap());
+        (jetty, target)
+    }
+
+    fn send(&mut self, target: &Target, bytes: &[u8]) {
+        self.client.post_send(target, self.a.holding(bytes), 0).unwrap();
+        drop(self.a.success());
+    }
+}
+
+#[test]
+fn each_message_finds_the_state_of_the_jetty_that_it_was_sent_to() {
+    everywhere(|fabric| {
+        let (mut crowd, mut states) = (Crowd::new(fabric), Demux::new());
+        let jetties: Vec<_> = (0..40).map(|_| crowd.accept()).collect();
+        for (index, (jetty, _)) in (0_u8..).zip(&jetties) {
+            states.insert(jetty.id(), (index, jetty.local_id().number));
+        }
+        for index in (0..40).rev() {
+            crowd.send(&jetties[usize::from(index)].1, &[index]);
+            let message = crowd.b.success();
+            assert_eq!(
+                states.get_mut(message.connection()),
+                Some(&mut (bytes(&message)[0], message.local_id()))
+            );
+        }
+    });
+}
+
+#[test]
+fn a_successor_with_the_same_number_never_gets_its_predecessors_messages() {
+    let fabric = Fabric::builder().reuse_numbers(true).build();
+    let mut crowd = Crowd::new(&fabric);
+    let mut numbers = Vec::new();
+    for round in 0..6 {
+        let (jetty, target) = crowd.accept();
+        crowd.send(&target, &[round]);
+        let id = jetty.id();
+        numbers.push(jetty.local_id().number);
+        drop(jetty);
+        let successor = crowd.accept().0;
+        let message = crowd.b.success();
+        assert_eq!((message.connection(), bytes(&message)), (id, &[round][..]));
+        assert_ne!(successor.id(), id);
+        assert!(crowd.b.ready().is_empty());
+    }
+    assert!(numbers[1..].contains(&numbers[0]), "no number was reused: {numbers:?}");
+}
+
+#[test]
+fn receives_outlive_their_jetties_and_come_back_with_the_queue() {
+    everywhere(|fabric| {
+        let mut crowd = Crowd::new(fabric);
+        let (jetty, _target) = crowd.accept();
+        assert_eq!(kind(crowd.shared.clone().close([&mut crowd.b.cq])), ErrorKind::Busy);
+        assert!(jetty.close([&mut crowd.b.cq]).unwrap().is_empty());
+        assert_eq!(crowd.shared.in_flight(), 8);
+        let unused = crowd.shared.close([&mut crowd.b.cq]).unwrap();
+        assert!(unused.iter().all(|it| kind(it.result()) == ErrorKind::Cancelled));
+        assert_eq!(unused.into_iter().filter_map(|it| it.into_buffer()).count(), 8);
+        assert!(crowd.b.has_every_buffer());
+    });
+}
+
+#[test]
+fn a_sleeper_refills_its_queue_once_the_pool_has_buffers_again() {
+    let fabric = Fabric::new();
+    let mut crowd = Crowd::new(&fabric);
+    let scarce = Pool::new(&crowd.b.context, 1, 64).unwrap();
+    crowd.shared.close([&mut crowd.b.cq]).unwrap();
+    crowd.shared =
+        ReceiveQueue::builder(&crowd.b.cq).recv_depth(1).refill_from(&scarce).build().unwrap();
+    let (_jetty, target) = crowd.accept();
+    crowd.send(&target, b"first");
+    let first = crowd.b.success();
+    crowd.client.post_send(&target, crowd.a.holding(b"second"), 0).unwrap();
+    let armed = fabric.counters().calls("urma_rearm_jfc");
+    std::thread::scope(|scope| {
+        let sleeper = scope.spawn(|| crowd.b.success());
+        while fabric.counters().calls("urma_rearm_jfc") < armed + 2 && !sleeper.is_finished() {
+            std::thread::yield_now();
+        }
+        drop(first);
+        assert_eq!(bytes(&sleeper.join().unwrap()), b"second");
+    });
+}
+
+#[test]
+fn a_queue_that_runs_low_says_so_once() {
+    let fabric = Fabric::new();
+    let mut crowd = Crowd::new(&fabric);
+    let (_jetty, target) = crowd.accept();
+    assert_eq!(kind(crowd.shared.set_limit(9)), ErrorKind::InvalidInput);
+    crowd.shared.set_limit(7).unwrap();
+    (0..4).for_each(|_| crowd.send(&target, b"one"));
+    let events =
+        std::iter::from_fn(|| crowd.b.context.next_event(Some(Default::default())).unwrap());
+    assert_eq!(events.collect::<Vec<_>>(), [Event::ReceiveQueueLow(crowd.shared.id())]);
+}
+
+#[test]
+fn one_jetty_tells_its_peers_apart_by_remote_id() {
+    everywhere(|fabric| {
+        let Pair { sender: mut known, mut receiver, target, mut a, mut b } = Pair::new(fabric);
+        let mut stranger = a.builder().build().unwrap();
+        let imported = b.import::<Rm>(&known.descriptor().unwrap());
+        let peer = receiver.add_peer(&imported).unwrap();
+        assert_eq!(kind(receiver.add_peer(&imported)), ErrorKind::Busy);
+        assert_eq!(imported.id(), ConnectionId::NONE);
+
+        for (from, expected) in [(&mut known, peer.id()), (&mut stranger, receiver.id())] {
+            receiver.post_recv(b.empty(), 0).unwrap();
+            from.post_send(&target, a.empty(), 0).unwrap();
+            assert_eq!((b.success().connection(), a.success().connection()), (expected, from.id()));
+        }
+        known.post_recv(a.empty(), 0).unwrap();
+        receiver.post_send(&peer, b.empty(), 0).unwrap();
+        let reply = b.success();
+        assert_eq!((reply.operation(), reply.connection()), (Operation::Send, peer.id()));
+
+        let old = peer.id();
+        drop(peer);
+        assert!(b.ready().is_empty());
+        assert_ne!(receiver.add_peer(&imported).unwrap().id(), old);
+    });
+}
+
+#[test]
+fn a_hint_chooses_the_member_of_a_group() {
+    let fabric = Fabric::new();
+    let Pair { sender: mut client, receiver: _receiver, a, mut b, .. } = Pair::new(&fabric);
+    let group = JettyGroup::new(&b.context).unwrap();
+    let shared = ReceiveQueue::builder(&b.cq)
+        .group(&group)
+        .recv_depth(8)
+        .refill_from(&b.pool)
+        .build()
+        .unwrap();
+    let builder = b.builder().send_depth(1).group(&group).receive_queue(&shared);
+    let members: Vec<_> = (0..32).map(|_| builder.build().unwrap()).collect();
+    assert_eq!(kind(builder.build()), ErrorKind::Exhausted);
+    let outsider = ReceiveQueue::new(&b.cq, 1).unwrap();
+    assert_eq!(kind(builder.receive_queue(&outsider).build()), ErrorKind::InvalidInput);
+
+    let target = a.import::<Rm>(&group.descriptor());
+    drop((group, shared));
+    for hint in [5, 0, 5] {
+        client.post_send_with(&target, (), 0, &SendOptions::new().target_hint(hint)).unwrap();
+        assert_eq!(b.success().connection(), members[usize::from(hint)].id());
+    }
+}
