@@ -1,36 +1,35 @@
 /* A liburma that moves no data: every posted request completes at once, on the one JFC.
- * It has the symbols of v25.12.0. No distribution packages UMDK's headers, so the few fields that it
- * touches are declared here, at the offsets that urma-sys asserts. */
-#include <stdint.h>
+ * It has the symbols of v25.12.0. */
 #include <stdlib.h>
 #include <string.h>
 
-enum { RING = 1 << 16, SIGNALLED = 1 << 5, RECEIVE = 1, JETTY = 2, FLUSH_DONE = 13 };
+#include "null_urma.h"
 
-struct sge { uint64_t addr; uint32_t len; void *tseg, *user_tseg; };
-struct send_wr { uint32_t opcode, flag; void *target; uint64_t id, op[6]; struct send_wr *next; };
-struct recv_wr { struct sge *sge; uint32_t count; uint64_t id; struct recv_wr *next; };
-struct cr { uint32_t status; uint64_t id; uint32_t opcode; uint8_t flag; uint32_t len; uint64_t rest[6]; };
+enum { RING = 1 << 16 };
 
 static struct cr ring[RING];
 static unsigned head, tail;
+/* A receive counts as a message to the jetty that sent last. */
+static uint32_t last_sender = 1;
 
-int urma_post_jetty_send_wr(void *jetty, struct send_wr *wr, void *bad)
+int urma_post_jetty_send_wr(struct jetty *jetty, struct send_wr *wr, struct send_wr **bad)
 {
+	last_sender = jetty->id;
 	for (; wr; wr = wr->next)
 		if (wr->flag & SIGNALLED)
-			ring[tail++ % RING] = (struct cr){.id = wr->id, .flag = JETTY};
+			ring[tail++ % RING] = (struct cr){.id = wr->id, .flag = JETTY, .local_id = jetty->id};
 	return 0;
 }
 
-int urma_post_jfr_wr(void *jfr, struct recv_wr *wr, void *bad)
+int urma_post_jfr_wr(void *jfr, struct recv_wr *wr, struct recv_wr **bad)
 {
 	for (; wr; wr = wr->next)
-		ring[tail++ % RING] = (struct cr){.id = wr->id, .flag = JETTY | RECEIVE, .len = wr->sge->len};
+		ring[tail++ % RING] = (struct cr){
+			.id = wr->id, .flag = JETTY | RECEIVE, .len = wr->src.sge->len, .local_id = last_sender};
 	return 0;
 }
 
-int urma_post_jetty_recv_wr(void *jetty, struct recv_wr *wr, void *bad)
+int urma_post_jetty_recv_wr(struct jetty *jetty, struct recv_wr *wr, struct recv_wr **bad)
 {
 	return urma_post_jfr_wr(jetty, wr, bad);
 }
@@ -43,9 +42,9 @@ int urma_poll_jfc(void *jfc, int most, struct cr *cr)
 	return n;
 }
 
-int urma_modify_jetty(void *jetty, void *attr)
+int urma_modify_jetty(struct jetty *jetty, void *attr)
 {
-	ring[tail++ % RING] = (struct cr){.status = FLUSH_DONE, .flag = JETTY};
+	ring[tail++ % RING] = (struct cr){.status = FLUSH_DONE, .flag = JETTY, .local_id = jetty->id};
 	return 0;
 }
 
@@ -60,10 +59,13 @@ void *urma_get_device_list(int *n)
 int urma_query_device(void *device, uint32_t *attr)
 {
 	enum { FIRST_LIMIT = 20 / 4, MAX_MSG_SIZE = 72 / 4, TRANS_MODE = 120 / 4 };
+	enum { PORT_CNT = 192 / 4, PORT_STATE = 200 / 4, ACTIVE = 4 };
 	memset(attr, 0, 368);
 	for (int word = FIRST_LIMIT; word <= MAX_MSG_SIZE; word++)
 		attr[word] = RING;
 	attr[TRANS_MODE] = 7;
+	attr[PORT_CNT] = 1;
+	attr[PORT_STATE] = ACTIVE;
 	return 0;
 }
 
@@ -81,9 +83,16 @@ void *urma_create_context(void *device, uint32_t index)
 	return context;
 }
 
+struct jetty *urma_create_jetty(void *context, void *config)
+{
+	static uint32_t made;
+	struct jetty *jetty = calloc(1, 512);
+	jetty->id = ++made;
+	return jetty;
+}
+
 #define MAKES(name) void *urma_##name(void) { return calloc(1, 512); }
-MAKES(create_jfc) MAKES(create_jfr) MAKES(create_jetty) MAKES(import_jetty) MAKES(alloc_token_id)
-MAKES(register_seg)
+MAKES(create_jfc) MAKES(create_jfr) MAKES(import_jetty) MAKES(alloc_token_id) MAKES(register_seg)
 
 /* Success, or null. */
 #define ZERO(name) long urma_##name(void) { return 0; }

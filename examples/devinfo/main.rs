@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod efa;
+mod urma;
 mod verbs;
 
 use std::process::ExitCode;
@@ -32,8 +33,8 @@ fn devinfo(mut arguments: Arguments) -> Result {
         println!("{fabric}{}", if mock.is_some() { " (the mock)" } else { "" });
         let listed = match fabric {
             Fabric::Verbs => verbs::list(&selection, mock.as_ref()),
+            Fabric::Urma => urma::list(&selection, mock.as_ref()),
             Fabric::Efa => efa::list(&selection, mock.as_ref()),
-            _ => continue,
         };
         match listed {
             Ok(0) => println!("  no devices"),

@@ -4,6 +4,7 @@
 
 mod efa;
 mod exchange;
+mod urma;
 mod verbs;
 
 use std::process::ExitCode;
@@ -50,8 +51,8 @@ fn pingpong(mut arguments: Arguments) -> Result {
     for fabric in devices.fabrics()? {
         let run = match fabric {
             Fabric::Verbs => run::<verbs::Verbs>,
+            Fabric::Urma => run::<urma::Urma>,
             Fabric::Efa => run::<efa::Efa>,
-            _ => continue,
         };
         (server, client) = run(fabric, &devices, plan, server, client)?;
     }

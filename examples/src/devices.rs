@@ -47,7 +47,7 @@ impl Devices {
             (None, Some(_), _) => Ok(vec![Fabric::Efa]),
             (None, None, None) => Ok(Fabric::ALL.into()),
             (None, None, Some(name)) => {
-                let found = [self.verbs(0).is_ok(), false, self.efa(0).is_ok()];
+                let found = [self.verbs(0).is_ok(), self.urma(0).is_ok(), self.efa(0).is_ok()];
                 let fabric = Fabric::ALL.into_iter().zip(found).find(|(_, found)| *found);
                 Ok(vec![fabric.ok_or_else(|| format!("no fabric has a device named {name}"))?.0])
             }
@@ -67,6 +67,20 @@ impl Devices {
             end,
             system,
             |mock| ibverbs::devices_in(&mock.verbs()),
+            |device| device.name(),
+        )
+    }
+
+    /// A URMA device. On the mock, each `end` has its own.
+    pub fn urma(&self, end: usize) -> Result<Chosen<urma::Device>> {
+        let system = || {
+            self.selection.device.as_deref().map_or_else(urma::Device::first, urma::Device::named)
+        };
+        self.choose(
+            "liburma",
+            end,
+            system,
+            |mock| urma::devices_in(&mock.urma()),
             |device| device.name(),
         )
     }

@@ -7,6 +7,7 @@
 
 mod buffers;
 mod efa;
+mod urma;
 mod verbs;
 
 use std::process::ExitCode;
@@ -60,8 +61,8 @@ fn yardstick(mut arguments: Arguments) -> Result {
     }
     let received = match fabric {
         Fabric::Verbs => verbs::run(which, messages / DEPTH)?,
+        Fabric::Urma => urma::run(which, messages / DEPTH)?,
         Fabric::Efa => efa::run(which, messages / DEPTH)?,
-        _ => 0,
     };
     if received != messages * SIZE {
         return Err(format!("{received} bytes came in {messages} messages").into());

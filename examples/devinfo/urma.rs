@@ -1,0 +1,65 @@
+//! The devices of liburma.
+
+use rdma_examples::{Result, Selection};
+use urma::{Device, TransportMode};
+
+/// Prints the selected devices, and says how many there are.
+pub fn list(selection: &Selection, mock: Option<&rdma_mock::Fabric>) -> Result<usize> {
+    let mut devices = mock.map_or_else(urma::devices, |mock| urma::devices_in(&mock.urma()))?;
+    devices.retain(|device| selection.device.as_deref().is_none_or(|name| name == device.name()));
+    for device in &devices {
+        println!("  {}", device.name());
+        describe(device).unwrap_or_else(|error| println!("    {error}"));
+    }
+    Ok(devices.len())
+}
+
+fn describe(device: &Device) -> Result {
+    let it = device.attributes()?;
+    let (guid, abi) = (u128::from_be_bytes(it.guid()), device.library().generation());
+    println!("    identity     GUID {guid:032x}, liburma {abi}");
+    println!(
+        "    jetties      {}, sending {} deep with {} pieces or {} inline bytes",
+        it.max_jetties(),
+        it.max_send_depth(),
+        it.max_send_sge(),
+        it.max_inline_data()
+    );
+    println!("    receives     {} deep with {} pieces", it.max_recv_depth(), it.max_recv_sge());
+    println!("    completions  {} in a queue", it.max_completion_queue_capacity());
+    println!(
+        "    transfers    reads of {} bytes, writes of {}",
+        it.max_read_size(),
+        it.max_write_size()
+    );
+    let features = crate::features(&[
+        ("bonding", device.is_bonding()),
+        ("jetty groups", it.max_group_size() > 0),
+        ("compare-and-swap", it.max_compare_swap_size() > 0),
+        ("fetch-and-add", it.max_fetch_add_size() > 0),
+    ]);
+    println!("    features     {features}");
+    let modes = [TransportMode::Rm, TransportMode::Rc, TransportMode::Um];
+    for mode in modes.into_iter().filter(|&mode| it.supports(mode)) {
+        let channels = it.tp_types(mode).into_iter().map(|tp_type| {
+            let priority =
+                it.priority_for(tp_type).map(|priority| format!(", priority {priority}"));
+            format!(
+                "{tp_type} (sends of {}{})",
+                it.max_send_size(tp_type),
+                priority.unwrap_or_default()
+            )
+        });
+        println!("    {mode:<12} {}", channels.collect::<Vec<_>>().join(", "));
+    }
+    for (number, port) in it.ports().iter().enumerate() {
+        let mtu = port.mtu().map(|mtu| format!(", MTU {mtu}"));
+        let speed = port.speed_mbps().map(|speed| format!(", {} Gbit/s", f64::from(speed) / 1e3));
+        let details = mtu.unwrap_or_default() + &speed.unwrap_or_default();
+        println!("    port {number}       {}, {} lanes{details}", port.state(), port.lanes());
+    }
+    for entry in device.eids()? {
+        println!("    EID {:<3}      {}", entry.index, entry.eid);
+    }
+    Ok(())
+}

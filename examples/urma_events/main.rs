@@ -1,0 +1,162 @@
+//! Event mode on URMA: an echo server that sleeps until one of its jetties gets a message.
+//!
+//! The jetties share one receive queue (JFR) and one completion queue (JFC).
+
+#![forbid(unsafe_code)]
+
+use std::num::NonZeroU32;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use rdma_examples::{Arguments, Devices, Fabric, Result, Selection};
+use urma::{
+    CompletionQueue, Context, Demux, Jetty, JettyDescriptor, Operation, Pool, ReceiveQueue, Target,
+};
+
+const USAGE: &str = "\
+Usage: urma_events [OPTIONS]
+
+  --device NAME        This URMA device of the system, or an error
+  --mock               The mock, even if the system has a device
+  --connections COUNT  How many jetties the server has (default 8)
+  --messages COUNT     How many messages each gets (default 100)";
+
+const MESSAGE_SIZE: usize = 64;
+const SHARED_DEPTH: u32 = 32;
+const SEND_DEPTH: u32 = 4;
+const PATIENCE: Option<Duration> = Some(Duration::from_secs(30));
+
+fn main() -> ExitCode {
+    rdma_examples::run(USAGE, urma_events)
+}
+
+fn urma_events(mut arguments: Arguments) -> Result {
+    let mut selection = Selection::default();
+    let (mut connections, mut messages) = (8, 100);
+    while let Some(word) = arguments.next_word()? {
+        match word.as_str() {
+            "--connections" => connections = arguments.value::<NonZeroU32>()?.get(),
+            "--messages" => messages = arguments.value::<NonZeroU32>()?.get(),
+            _ => selection.parse(&mut arguments)?,
+        }
+    }
+    if selection.provider.is_some() || selection.fabric.is_some_and(|it| it != Fabric::Urma) {
+        return Err("this example runs on URMA only".into());
+    }
+    let devices = Devices::new(selection);
+    let [ours, theirs] = [devices.urma(0)?, devices.urma(1)?];
+    println!("{connections} jetties on one receive queue of {}", ours.description);
+
+    let client = Client::new(&theirs.device.open()?)?;
+    let (server, jetties) =
+        Server::new(&ours.device.open()?, connections, &client.jetty.descriptor()?)?;
+    let wakes = std::thread::scope(|scope| {
+        let serving = scope.spawn(|| server.serve(messages));
+        let called = client.call(&jetties, messages);
+        serving.join().map_err(|_| "the server panicked")?.and_then(|wakes| called.map(|()| wakes))
+    })?;
+    println!("each had its own {messages} messages echoed, in {wakes} waits");
+    Ok(())
+}
+
+struct Connection {
+    jetty: Jetty,
+    echoed: u32,
+}
+
+struct Server {
+    connections: Demux<Connection>,
+    client: Target,
+    cq: CompletionQueue,
+}
+
+impl Server {
+    fn new(
+        context: &Context,
+        count: u32,
+        client: &JettyDescriptor,
+    ) -> Result<(Self, Vec<JettyDescriptor>)> {
+        // Each jetty needs one more entry, for the marker that ends its teardown.
+        let capacity = count.saturating_mul(SEND_DEPTH + 1).saturating_add(SHARED_DEPTH);
+        let cq = CompletionQueue::builder(context, capacity).events(true).build()?;
+        let pool = Pool::new(context, 2 * SHARED_DEPTH as usize, MESSAGE_SIZE)?;
+        let shared =
+            ReceiveQueue::builder(&cq).recv_depth(SHARED_DEPTH).refill_from(&pool).build()?;
+        let builder = Jetty::builder(&cq).send_depth(SEND_DEPTH).receive_queue(&shared);
+        let (mut connections, mut descriptors) = (Demux::new(), Vec::new());
+        for _ in 0..count {
+            let jetty = builder.build()?;
+            descriptors.push(jetty.descriptor()?);
+            connections.insert(jetty.id(), Connection { jetty, echoed: 0 });
+        }
+        Ok((Self { connections, client: context.import_target(client)?, cq }, descriptors))
+    }
+
+    /// Echoes `messages` on each jetty, and gives how often it waited.
+    fn serve(mut self, messages: u32) -> Result<u64> {
+        let mut wakes = 0;
+        while !self.connections.is_empty() {
+            // This acknowledges the last event, rearms, polls once more, and only then sleeps.
+            let mut completions = self.cq.wait(PATIENCE)?.peekable();
+            completions.peek().ok_or("the client has gone quiet")?;
+            wakes += 1;
+            for completion in completions {
+                completion.result()?;
+                // The receive queue is shared, so this is what tells whose message it is.
+                let id = completion.connection();
+                let connection = self.connections.get_mut(id).ok_or("a completion has no jetty")?;
+                if completion.operation() == Operation::Receive {
+                    connection.jetty.post_send(&self.client, completion.into_payload(), 0)?;
+                    continue;
+                }
+                connection.echoed += 1;
+                if connection.echoed == messages {
+                    // Dropping a jetty never waits: later polls drain and delete it.
+                    self.connections.remove(id);
+                }
+            }
+            while let Some(event) = self.cq.context().next_event(Some(Duration::ZERO))? {
+                println!("the device reports {event:?}");
+            }
+        }
+        Ok(wakes)
+    }
+}
+
+/// One RM jetty, which talks to all of the server's.
+struct Client {
+    jetty: Jetty,
+    cq: CompletionQueue,
+    pool: Pool,
+}
+
+impl Client {
+    fn new(context: &Context) -> Result<Self> {
+        let cq = CompletionQueue::builder(context, 3).events(true).build()?;
+        let jetty = Jetty::builder(&cq).send_depth(1).recv_depth(1).build()?;
+        Ok(Self { jetty, cq, pool: Pool::new(context, 2, MESSAGE_SIZE)? })
+    }
+
+    fn call(mut self, jetties: &[JettyDescriptor], messages: u32) -> Result {
+        let targets = jetties.iter().map(|jetty| self.jetty.context().import_target(jetty));
+        let targets: Vec<Target> = targets.collect::<urma::Result<_>>()?;
+        for round in 0..messages {
+            for target in &targets {
+                let text = format!("message {round} to jetty {}", target.remote_id().number);
+                self.jetty.post_recv(self.pool.take()?, 0)?;
+                self.jetty.post_send(target, self.pool.take_copy(text.as_bytes())?, 0)?;
+                for _ in 0..2 {
+                    let completion = self.cq.wait_one(PATIENCE)?;
+                    completion.result()?;
+                    // A send gives its own bytes back, and a receive must have the same.
+                    let is_stranger =
+                        completion.remote_id().is_some_and(|id| id != target.remote_id());
+                    if is_stranger || completion.into_buffer().as_deref() != Some(text.as_bytes()) {
+                        return Err(format!("{text} got the wrong echo").into());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
