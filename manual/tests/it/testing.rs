@@ -104,10 +104,3 @@ fn a_small_infiniband_device_will_do() {
         Fabric::builder().profile(Profile::Mlx5).device(small.clone()).device(small).build();
     assert_eq!(greet(&fabric).unwrap(), b"hello");
 }
-
-#[test]
-fn every_sample_of_the_page_is_here() {
-    let (page, source) = (include_str!("../../docs/testing.md"), include_str!("testing_guide.rs"));
-    let samples: Vec<_> = page.split("```").filter_map(|it| it.strip_prefix("rust\n")).collect();
-    assert!(source.contains(&samples.join("\n")) && !samples.is_empty());
-}

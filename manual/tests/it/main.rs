@@ -1,0 +1,9 @@
+//! The code samples of the README and the docs, with a module for each page.
+//!
+//! Those that open the system's devices are ignored, and CI runs them on the stand-in libraries.
+
+mod migrating;
+mod readme;
+mod samples;
+mod testing;
+mod verbs;
