@@ -41,6 +41,7 @@ pub(crate) struct Config {
     pub watch_buffers: Option<bool>,
     pub ignore_receives: bool,
     pub patience: Option<Duration>,
+    pub quarantine: Option<usize>,
     pub allowed: Vec<Rule>,
     pub reporter: Option<Reporter>,
     pub keep_trace: bool,
@@ -179,6 +180,13 @@ impl Builder {
     /// How long a call that would hang waits for another thread before it is reported (3 s).
     pub fn patience(mut self, time: Duration) -> Self {
         self.config.patience = Some(time);
+        self
+    }
+
+    /// How many destroyed objects stay allocated, so that a late use of one is reported (65,536).
+    /// Lower it to measure a program's heap.
+    pub fn remember_destroyed(mut self, count: usize) -> Self {
+        self.config.quarantine = Some(count);
         self
     }
 

@@ -1,17 +1,44 @@
 //! tokio streams and bulk transfers over RDMA, with a fallback to TCP.
+//!
+//! A [`Listener`] and a [`Stream`] are addressed and used like their TCP namesakes. A handshake picks
+//! the best fabric that both ends have (verbs, URMA or EFA, each a feature), or stays on TCP.
+//!
+//! ```
+//! use rdma_transport::{Config, Listener, Stream, Transport};
+//! use tokio::io::{AsyncReadExt, AsyncWriteExt};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> std::io::Result<()> {
+//! let config = Config::from_env()?;
+//! # let config = config.fabrics([]);
+//! let transport = Transport::new(config)?;
+//! let listener = Listener::bind("127.0.0.1:0", &transport).await?;
+//! let mut client = Stream::connect(listener.local_addr(), &transport).await?;
+//! println!("on {}, because of {:?}", client.fabric(), client.fallback());
+//! client.write_all(b"hello").await?;
+//! client.shutdown().await?;
+//!
+//! let mut text = String::new();
+//! listener.accept().await?.0.read_to_string(&mut text).await?;
+//! assert_eq!(text, "hello");
+//! # Ok(())
+//! # }
+//! ```
 
 #![forbid(unsafe_code)]
-#![allow(dead_code)]
 
 mod config;
 mod fabric;
 mod nic;
 mod policy;
 mod stats;
+mod stream;
 mod transport;
 
 pub use config::{Config, ConfigError};
 pub use fabric::{Fabric, Fallback, FallbackReason};
 pub use policy::{Failure, Mode, Policy, Ticket, Verdict};
 pub use stats::{Class, Counter, Counters, Latencies, Latency, Stage, Stats};
+pub use stream::{Listener, Stream};
 pub use transport::Transport;
+pub use verbs_core::tokio::Polling;

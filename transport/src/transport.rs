@@ -4,12 +4,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::sync::watch;
+
+use crate::stream::Hubs;
 use crate::{Config, ConfigError, Counter, Failure, Policy, Stats, Ticket, Verdict};
 
 /// A [`Config`], a [`Policy`], [`Stats`], and the devices, queues and buffers that connections share.
 ///
 /// Make one and clone it. It opens a device when a connection first needs it, and closes it once
-/// every clone and every connection is gone.
+/// every clone and every connection is gone. The tasks that serve a device run on the runtime that
+/// opened it, which needs both its I/O and its timers.
 #[derive(Clone)]
 pub struct Transport(Arc<Shared>);
 
@@ -17,6 +21,8 @@ struct Shared {
     config: Config,
     policy: Policy,
     stats: Stats,
+    hubs: Hubs,
+    open_streams: watch::Sender<usize>,
 }
 
 impl Transport {
@@ -36,7 +42,8 @@ impl Transport {
     pub fn with_policy(config: Config, policy: Policy) -> Result<Self, ConfigError> {
         config.check()?;
         let stats = Stats::new(config.histograms);
-        Ok(Self(Arc::new(Shared { config, policy, stats })))
+        let (hubs, open_streams) = Default::default();
+        Ok(Self(Arc::new(Shared { config, policy, stats, hubs, open_streams })))
     }
 
     /// Its settings.
@@ -52,6 +59,24 @@ impl Transport {
     /// Its counters and histograms.
     pub fn stats(&self) -> &Stats {
         &self.0.stats
+    }
+
+    /// Waits until none of its streams is on RDMA any more. A dropped stream still delivers what was
+    /// written, so a program that has not flushed should await this before it exits.
+    ///
+    /// # Cancel safety
+    ///
+    /// It only watches.
+    pub async fn drained(&self) {
+        drop(self.0.open_streams.subscribe().wait_for(|open| *open == 0).await);
+    }
+
+    pub(crate) fn hubs(&self) -> &Hubs {
+        &self.0.hubs
+    }
+
+    pub(crate) fn open_streams(&self) -> &watch::Sender<usize> {
+        &self.0.open_streams
     }
 
     /// Tells the policy of a connection's failure, and counts and logs it unless that was done before.

@@ -7,6 +7,7 @@ use verbs_core::provider::set_nonblocking;
 
 use crate::call::{Raw, pointer, status};
 use crate::context::leak_unless;
+use crate::sys::errno;
 use crate::{Context, Error, Result, sys};
 
 /// A completion channel that serves one completion queue.
@@ -42,13 +43,15 @@ impl Channel {
         loop {
             let (mut queue, mut user) = (null_mut(), null_mut());
             // SAFETY: the channel is alive, and the call only writes the two pointers.
-            match status("ibv_get_cq_event", || unsafe {
+            let (code, errno) = errno::capture(|| unsafe {
                 library.ibv_get_cq_event(self.raw.get(), &mut queue, &mut user)
-            }) {
+            });
+            match code? {
                 // SAFETY: a queue cannot be destroyed before its event is acknowledged.
-                Ok(()) => unsafe { library.ibv_ack_cq_events(queue, 1) }?,
-                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => return Ok(()),
-                Err(error) => return Err(error),
+                0 => unsafe { library.ibv_ack_cq_events(queue, 1) }?,
+                // Every arming ends here, so it must not allocate an error.
+                _ if errno == libc::EAGAIN => return Ok(()),
+                _ => return Err(Error::os("ibv_get_cq_event", errno)),
             }
         }
     }

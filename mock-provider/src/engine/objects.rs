@@ -406,7 +406,7 @@ impl State {
         }
         *self.objects.population.entry((owner.header().type_id, owner.device())).or_default() -= 1;
         self.objects.dead.push_back(owner);
-        if self.objects.dead.len() > QUARANTINE {
+        if self.objects.dead.len() > self.config.quarantine.unwrap_or(QUARANTINE) {
             let oldest = self.objects.dead.pop_front().expect("it is not empty");
             if oldest.children() > 0 {
                 self.objects.dead.push_back(oldest);

@@ -8,7 +8,7 @@ use std::time::Duration;
 pub use text::ConfigError;
 pub(crate) use text::one_of;
 
-use crate::{Fabric, Mode, Policy};
+use crate::{Fabric, Mode, Policy, Polling};
 
 /// The settings of a [`Transport`](crate::Transport), for every fabric.
 ///
@@ -38,6 +38,7 @@ pub struct Config {
     pub(crate) retry_count: Option<u8>,
     pub(crate) rnr_retry: Option<u8>,
     pub(crate) ack_timeout: Option<u8>,
+    pub(crate) polling: Polling,
     pub(crate) message_size: usize,
     pub(crate) window: usize,
     pub(crate) receive_buffers: usize,
@@ -47,6 +48,8 @@ pub struct Config {
     pub(crate) max_handshakes: usize,
     pub(crate) keepalive_interval: Duration,
     pub(crate) keepalive_timeout: Duration,
+    #[cfg(feature = "verbs")]
+    pub(crate) verbs_library: Option<ibverbs::Library>,
     #[cfg(feature = "urma")]
     pub(crate) urma_library: Option<urma::Library>,
     #[cfg(feature = "urma")]
@@ -89,6 +92,7 @@ impl Config {
             retry_count: None,
             rnr_retry: None,
             ack_timeout: None,
+            polling: Polling::adaptive(),
             message_size: 64 << 10,
             window: 2 << 20,
             receive_buffers: 1024,
@@ -98,6 +102,8 @@ impl Config {
             max_handshakes: 1024,
             keepalive_interval: Duration::from_secs(10),
             keepalive_timeout: Duration::from_secs(20),
+            #[cfg(feature = "verbs")]
+            verbs_library: None,
             #[cfg(feature = "urma")]
             urma_library: None,
             #[cfg(feature = "urma")]
@@ -151,6 +157,9 @@ impl Config {
         rnr_retry: u8 => Some;
         /// Verbs and URMA: the fabric's code, up to 31, for how long to wait for an acknowledgement.
         ack_timeout: u8 => Some;
+        /// How completion queues are waited on. As text: `polling`, and then `poll_spin` and
+        /// `poll_interval`. The default is [`Polling::adaptive`].
+        polling: Polling;
         /// The size of a stream's buffers, from 256 bytes to 16 MiB. The fabric's limit or the peer's
         /// size may make its messages shorter. The default is 64 KiB.
         message_size: usize;
@@ -175,6 +184,9 @@ impl Config {
         keepalive_interval: Duration;
         /// How long a check, a send or a close may go unanswered. The default is 20 s.
         keepalive_timeout: Duration;
+        /// Verbs: another library than the system's, such as a mock's.
+        #[cfg(feature = "verbs")]
+        verbs_library: ibverbs::Library => Some;
         /// URMA: another library than the system's, such as a mock's.
         #[cfg(feature = "urma")]
         urma_library: urma::Library => Some;

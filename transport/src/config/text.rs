@@ -53,8 +53,13 @@ impl Config {
         mut self,
         variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Result<Self, ConfigError> {
+        let mut variables: Vec<(OsString, OsString)> = variables
+            .into_iter()
+            .map(|(variable, value)| (variable.into(), value.into()))
+            .collect();
+        // So `POLLING` comes before `POLL_SPIN`, which amends it.
+        variables.sort();
         for (variable, value) in variables {
-            let (variable, value) = (variable.into(), value.into());
             let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
             if let (Some(name), false) = (variable.strip_prefix(PREFIX), value.is_empty()) {
                 self = self.set(name, &value).map_err(|error| error.of(&variable))?;
@@ -88,6 +93,9 @@ impl Config {
             "retry_count" => self.retry_count(parse(text)?),
             "rnr_retry" => self.rnr_retry(parse(text)?),
             "ack_timeout" => self.ack_timeout(parse(text)?),
+            "polling" => self.polling(parse(text)?),
+            "poll_spin" => Self { polling: self.polling.with_spin(time(text)?), ..self },
+            "poll_interval" => Self { polling: self.polling.with_interval(time(text)?), ..self },
             "message_size" => self.message_size(size(text)?),
             "window" => self.window(size(text)?),
             "receive_buffers" => self.receive_buffers(parse(text)?),

@@ -6,6 +6,8 @@
 pub(crate) mod efa;
 #[cfg(feature = "urma")]
 pub(crate) mod urma;
+#[cfg(feature = "verbs")]
+pub(crate) mod verbs;
 
 use verbs_core::{Error, ErrorKind, Result};
 
@@ -23,6 +25,7 @@ pub(crate) trait Nic: Sized {
     fn open(device: &Self::Device, config: &Config) -> Result<Self>;
 
     /// Every configured device that opens, best first. None is an error, which says why.
+    #[allow(dead_code)]
     fn all(config: &Config) -> Result<Vec<Self>> {
         open_up_to(usize::MAX, config)
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rdma_transport::{Config, Fabric, Mode, Transport};
+use rdma_transport::{Config, Fabric, Mode, Polling, Transport};
 
 #[test]
 fn variables_mean_what_the_methods_do() {
@@ -19,6 +19,8 @@ fn variables_mean_what_the_methods_do() {
         ("PRIORITY", "6"),
         ("RETRY_COUNT", "5"),
         ("RNR_RETRY", "4"),
+        ("POLL_SPIN", "20us"),
+        ("POLLING", "interval"),
         ("MESSAGE_SIZE", "8K"),
         ("WINDOW", "1 MiB"),
         ("TP_TYPE", "rtp"),
@@ -41,6 +43,7 @@ fn variables_mean_what_the_methods_do() {
         .priority(6)
         .retry_count(5)
         .rnr_retry(4)
+        .polling(Polling::interval().with_spin(Duration::from_micros(20)))
         .message_size(8192)
         .window(1 << 20)
         .urma_options(urma::ContextOptions::new().tp_type(urma::TpType::Rtp).eid_index(2))

@@ -1,5 +1,8 @@
 //! The transport, as a user sees it.
 
 mod config;
+mod descriptors;
+mod heap;
 mod policy;
 mod stats;
+mod stream;

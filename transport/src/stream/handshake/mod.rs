@@ -1,0 +1,108 @@
+//! Agreeing on a fabric over TCP.
+//!
+//! After the greetings the client proposes each common fabric in turn, and checks that frames cross
+//! it. It then says `Ready`, or declines and stays on TCP.
+
+pub(super) mod client;
+pub(super) mod server;
+
+use std::time::Duration;
+use std::{fmt, io};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::connection::Attachment;
+use super::hub::Hubs;
+use super::wire::{Greeting, MAGIC, Message, Violation};
+use crate::{Counter, Fabric, Fallback, FallbackReason, Ticket, Transport};
+
+const OUT_OF_TURN: Violation = Violation("a handshake message out of turn");
+
+/// What a handshake settles on.
+pub(super) enum Agreement {
+    Rdma(Fabric, Attachment, Ticket),
+    Tcp(Fallback),
+}
+
+/// Reads one message and not a byte more, since the caller's own may follow.
+async fn receive(socket: &mut TcpStream) -> io::Result<Message> {
+    let mut prefix = [0; Message::PREFIX_LEN];
+    socket.read_exact(&mut prefix).await?;
+    let mut bytes = prefix.to_vec();
+    bytes.resize(prefix.len() + Message::body_len(prefix)?, 0);
+    socket.read_exact(&mut bytes[prefix.len()..]).await?;
+    Ok(Message::decode(&bytes)?)
+}
+
+async fn send(socket: &mut TcpStream, message: Message) -> io::Result<()> {
+    socket.write_all(&message.encode()).await
+}
+
+async fn greet(socket: &mut TcpStream, greeting: Greeting) -> io::Result<()> {
+    socket.write_all(&[&MAGIC[..], &Message::Greeting(greeting).encode()].concat()).await
+}
+
+/// What follows the magic.
+async fn receive_greeting(socket: &mut TcpStream) -> io::Result<Greeting> {
+    match receive(socket).await? {
+        Message::Greeting(greeting) => Ok(greeting),
+        _ => Err(OUT_OF_TURN.into()),
+    }
+}
+
+/// Runs one step of setting a fabric up. It gets a quarter of the handshake's time, so that there
+/// is some left to try another fabric, or to agree on TCP.
+async fn step<T, E: fmt::Display>(
+    fabric: Fabric,
+    transport: &Transport,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T, String> {
+    let limit = transport.config().handshake_timeout / 4;
+    match timeout(limit, work).await {
+        Ok(outcome) => outcome.map_err(|error| format!("{fabric}: {error}")),
+        Err(_) => Err(format!("{fabric}: no answer within {limit:?}")),
+    }
+}
+
+fn setup_failed(transport: &Transport, cause: String) -> Fallback {
+    transport.stats().count(Counter::SetupFailures);
+    tracing::info!(cause, "a fabric could not be set up");
+    Fallback::new(FallbackReason::SetupFailed, cause)
+}
+
+/// Those of `fabrics` for which a device opens, or why there is none.
+pub(super) async fn usable(
+    transport: &Transport,
+    fabrics: &[Fabric],
+) -> Result<Vec<Fabric>, Fallback> {
+    let (mut found, mut causes) = (Vec::new(), Vec::new());
+    for &fabric in fabrics {
+        match step(fabric, transport, Hubs::warm(fabric, transport)).await {
+            Ok(()) => found.push(fabric),
+            Err(cause) => causes.push(cause),
+        }
+    }
+    match found.is_empty() {
+        true => Err(Fallback::new(FallbackReason::NoDevice, causes.join("; "))),
+        false => Ok(found),
+    }
+}
+
+/// TCP for that reason, if both ends allow it.
+fn fall_back(is_allowed: bool, fallback: Fallback) -> io::Result<Agreement> {
+    match is_allowed {
+        true => Ok(Agreement::Tcp(fallback)),
+        false => Err(rdma_required(&fallback)),
+    }
+}
+
+pub(super) fn rdma_required(fallback: &Fallback) -> io::Error {
+    let cause = format!("one end takes only RDMA, which cannot be used: {fallback}");
+    io::Error::new(io::ErrorKind::ConnectionRefused, cause)
+}
+
+fn too_slow(limit: Duration) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, format!("the handshake took more than {limit:?}"))
+}

@@ -1,0 +1,143 @@
+//! The accepting end's part.
+
+use std::io;
+use std::pin::pin;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::{
+    Agreement, OUT_OF_TURN, fall_back, greet, receive, receive_greeting, send, setup_failed, step,
+    too_slow, usable,
+};
+use crate::stream::connection::Fault;
+use crate::stream::hub::Hubs;
+use crate::stream::plain::Opening;
+use crate::stream::wire::{Greeting, Message, Versions};
+use crate::{Fabric, Fallback, FallbackReason, Mode, Transport};
+
+/// Finds out what the client wants, and gives the bytes that were read if it is a plain one.
+///
+/// When `hurry` ends, a client that has not greeted is taken for plain, and one that has is refused.
+pub async fn answer(
+    socket: &mut TcpStream,
+    transport: &Transport,
+    hurry: impl Future<Output = ()>,
+) -> io::Result<(Agreement, Opening)> {
+    let (config, mut hurry, mut opening) = (transport.config(), pin!(hurry), Opening::default());
+    let allows_tcp = transport.policy().mode() != Mode::RdmaOnly;
+    let limit = config.handshake_timeout;
+    let whole = async {
+        // Where plain clients are not served, there is nothing to gain by giving up early.
+        let patience = if allows_tcp { config.greeting_timeout.min(limit / 2) } else { limit };
+        tokio::select! {
+            biased;
+            read = timeout(patience, listen(socket, &mut opening)) => read.unwrap_or(Ok(()))?,
+            () = &mut hurry => {}
+        }
+        if !opening.is_magic() {
+            return fall_back(allows_tcp, FallbackReason::PlainPeer.into());
+        }
+        opening = Opening::NONE;
+        tokio::select! {
+            biased;
+            agreement = negotiate(socket, transport) => agreement,
+            () = hurry => Err(io::Error::other("too many handshakes were under way")),
+        }
+    };
+    let agreement = timeout(limit, whole).await.map_err(|_| too_slow(limit))??;
+    Ok((agreement, opening))
+}
+
+/// Reads until it is clear whether the client starts with the magic.
+async fn listen(socket: &mut TcpStream, opening: &mut Opening) -> io::Result<()> {
+    while opening.is_undecided() {
+        match socket.read(opening.room()).await? {
+            0 => break,
+            len => opening.advance(len),
+        }
+    }
+    Ok(())
+}
+
+async fn negotiate(socket: &mut TcpStream, transport: &Transport) -> io::Result<Agreement> {
+    let hello = receive_greeting(socket).await?;
+    let ticket = transport.policy().accept();
+    let version = Versions::OURS.highest_common(hello.versions);
+    let choice = match &ticket {
+        _ if version.is_none() => Err(Fallback::new(
+            FallbackReason::NoCommonFabric,
+            "no version of the protocol in common",
+        )),
+        Ok(_) => choose(&hello, transport).await,
+        Err(reason) => Err((*reason).into()),
+    };
+    let agreed = version.map(|version| Versions { oldest: version, newest: version });
+    let answer = Greeting {
+        versions: agreed.unwrap_or(Versions::OURS),
+        allows_tcp: ticket.as_ref().map_or(true, |ticket| ticket.may_fall_back()),
+        fabrics: choice.clone().unwrap_or_default(),
+        fallback: choice.as_ref().err().filter(|fallback| !fallback.from_peer).cloned(),
+    };
+    let allows_tcp = hello.allows_tcp && answer.allows_tcp;
+    greet(socket, answer).await?;
+    let (mut fabrics, ticket) = match (choice, ticket) {
+        (Ok(fabrics), Ok(ticket)) => (fabrics, ticket),
+        (Err(fallback), _) => return fall_back(allows_tcp, fallback),
+        (_, Err(reason)) => return fall_back(allows_tcp, reason.into()),
+    };
+
+    let mut latest = None;
+    loop {
+        let theirs = match (receive(socket).await?, latest.take()) {
+            (Message::Ready, Some(Ok((fabric, attachment)))) => {
+                return Ok(Agreement::Rdma(fabric, attachment, ticket));
+            }
+            (Message::Decline(_), Some(Err(fallback))) | (Message::Decline(fallback), _) => {
+                return fall_back(allows_tcp, fallback);
+            }
+            (Message::Endpoint(theirs), _) if fabrics.contains(&theirs.fabric) => theirs,
+            _ => return Err(OUT_OF_TURN.into()),
+        };
+        // Each fabric is tried once, which bounds the work that a client can cause.
+        let fabric = theirs.fabric;
+        fabrics.retain(|other| *other != fabric);
+        let connect = async {
+            let mut attachment = Hubs::attach(fabric, transport).await?;
+            let ours = attachment.prepare(fabric).await?;
+            attachment.connect(theirs, false).await?;
+            Ok::<_, Fault>((attachment, ours))
+        };
+        let reply = match step(fabric, transport, connect).await {
+            Ok((attachment, ours)) => {
+                latest = Some(Ok((fabric, attachment)));
+                Message::Endpoint(ours)
+            }
+            Err(cause) => {
+                let fallback = setup_failed(transport, cause);
+                latest = Some(Err(fallback.clone()));
+                Message::Decline(fallback)
+            }
+        };
+        send(socket, reply).await?;
+    }
+}
+
+/// The client's fabrics that this end has too, in the client's order.
+async fn choose(hello: &Greeting, transport: &Transport) -> Result<Vec<Fabric>, Fallback> {
+    if hello.fabrics.is_empty() {
+        return Err(hello.fallback.clone().unwrap_or(FallbackReason::NoCommonFabric.into()));
+    }
+    let ours = usable(transport, &transport.config().fabrics).await?;
+    let common: Vec<_> = hello.fabrics.iter().copied().filter(|it| ours.contains(it)).collect();
+    if common.is_empty() {
+        let names = |fabrics: &[Fabric]| {
+            fabrics.iter().map(Fabric::to_string).collect::<Vec<_>>().join(" and ")
+        };
+        let detail =
+            format!("the client has {}, the server {}", names(&hello.fabrics), names(&ours));
+        return Err(Fallback::new(FallbackReason::NoCommonFabric, detail));
+    }
+    Ok(common)
+}

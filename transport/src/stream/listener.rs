@@ -1,0 +1,139 @@
+//! Accepting streams.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+use std::{fmt, io};
+
+use tokio::net::{TcpListener, ToSocketAddrs};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::AbortHandle;
+use verbs_core::provider::lock;
+
+use super::{Stream, handshake};
+use crate::{Mode, Transport};
+
+/// With this many streams waiting to be accepted, further clients wait in the kernel's backlog.
+const BACKLOG: usize = 128;
+/// The pause after the kernel refuses to accept, as when there are no descriptors left.
+const RESPITE: Duration = Duration::from_millis(50);
+
+type Accepted = io::Result<(Stream, SocketAddr)>;
+/// Taken when the listener is dropped, so that its port is free at once.
+type Socket = Arc<Mutex<Option<TcpListener>>>;
+
+/// Accepts [`Stream`]s on a TCP port, from clients of this crate and from plain TCP clients alike.
+///
+/// Handshakes run in the background, side by side. One that fails is counted and logged, and never
+/// comes out of [`accept`](Self::accept).
+///
+/// A client is known to be plain by its first bytes, which its stream still gives. One that says
+/// nothing, because the server is to speak first, is accepted after
+/// [`greeting_timeout`](crate::Config::greeting_timeout).
+pub struct Listener {
+    ready: tokio::sync::Mutex<mpsc::Receiver<Accepted>>,
+    address: SocketAddr,
+    socket: Socket,
+    task: AbortHandle,
+}
+
+impl Listener {
+    /// Listens on `address`, and opens the transport's devices.
+    pub async fn bind(address: impl ToSocketAddrs, transport: &Transport) -> io::Result<Self> {
+        Self::from_tcp(TcpListener::bind(address).await?, transport).await
+    }
+
+    /// As [`bind`](Self::bind), on a socket of the caller's.
+    ///
+    /// In [`Mode::RdmaOnly`] it fails if no device opens.
+    pub async fn from_tcp(socket: TcpListener, transport: &Transport) -> io::Result<Self> {
+        let (address, mode) = (socket.local_addr()?, transport.policy().mode());
+        if mode != Mode::TcpOnly
+            && let Err(fallback) = handshake::usable(transport, &transport.config().fabrics).await
+            && mode == Mode::RdmaOnly
+        {
+            return Err(handshake::rdma_required(&fallback));
+        }
+        let (socket, (sender, ready)) =
+            (Arc::new(Mutex::new(Some(socket))), mpsc::channel(BACKLOG));
+        let task = tokio::spawn(serve(socket.clone(), sender, transport.clone())).abort_handle();
+        Ok(Self { ready: ready.into(), address, socket, task })
+    }
+
+    /// The next stream whose handshake has ended, and its client's address. After an error, which is
+    /// the kernel's, it may be called again.
+    ///
+    /// # Cancel safety
+    ///
+    /// A stream is taken only in the poll that ends the future, so none is lost.
+    pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
+        self.ready.lock().await.recv().await.unwrap_or_else(runtime_gone)
+    }
+
+    /// The `poll` form of [`accept`](Self::accept).
+    pub fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(Stream, SocketAddr)>> {
+        self.ready.get_mut().poll_recv(cx).map(|accepted| accepted.unwrap_or_else(runtime_gone))
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+fn runtime_gone() -> Accepted {
+    Err(io::Error::other("the listener's runtime has shut down"))
+}
+
+async fn serve(socket: Socket, ready: mpsc::Sender<Accepted>, transport: Transport) {
+    // Oldest first. Dropping one hurries its handshake to an end.
+    let mut handshakes = VecDeque::<oneshot::Sender<()>>::new();
+    while ready.reserve().await.is_ok() {
+        let accept = |cx: &mut Context<'_>| match &*lock(&socket) {
+            Some(socket) => socket.poll_accept(cx),
+            None => Poll::Pending,
+        };
+        let (client, address) = match poll_fn(accept).await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                drop(ready.send(Err(error)).await);
+                tokio::time::sleep(RESPITE).await;
+                continue;
+            }
+        };
+        if handshakes.len() >= transport.config().max_handshakes {
+            handshakes.retain(|handshake| !handshake.is_closed());
+        }
+        if handshakes.len() >= transport.config().max_handshakes {
+            handshakes.pop_front();
+        }
+        while handshakes.front().is_some_and(oneshot::Sender::is_closed) {
+            handshakes.pop_front();
+        }
+        let ((handshake, hurry), ready, transport) =
+            (oneshot::channel(), ready.clone(), transport.clone());
+        handshakes.push_back(handshake);
+        tokio::spawn(async move {
+            let hurry = async { drop(hurry.await) };
+            if let Ok(stream) = Stream::answer(client, &transport, hurry).await {
+                drop(ready.send(Ok((stream, address))).await);
+            }
+        });
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.task.abort();
+        *lock(&self.socket) = None;
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}

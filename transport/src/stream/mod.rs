@@ -1,0 +1,292 @@
+//! Byte streams.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `wire` | The protocol's bytes |
+//! | `session` | Its rules, free of I/O |
+//! | `device` | Sending and receiving on each fabric |
+//! | `hub` | The queues and buffers that connections share |
+//! | `connection` | A session at work on a hub |
+//! | `handshake` | Choosing a fabric |
+
+mod connection;
+mod device;
+mod handshake;
+mod hub;
+mod listener;
+mod offload;
+mod plain;
+mod session;
+mod wire;
+
+use std::future::pending;
+use std::io::IoSlice;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+use std::{fmt, io};
+
+use connection::Connection;
+use handshake::Agreement;
+use handshake::client::{Failed, Offer};
+pub(crate) use hub::Hubs;
+pub use listener::Listener;
+use plain::{Opening, Plain};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpStream, ToSocketAddrs};
+
+use crate::{Class, Counter, Fabric, Fallback, Stage, Transport};
+
+/// A reliable, ordered byte stream, on RDMA where both ends have it and on TCP otherwise.
+///
+/// It behaves as a `TcpStream` with `TCP_NODELAY` does. A write takes what can be sent now, `shutdown`
+/// ends one direction, and dropping it closes both after what was written has been delivered.
+///
+/// On RDMA there is no kernel to finish sending for a process that has exited, so `flush` and
+/// `shutdown` wait until the fabric has delivered. A stream that breaks there gives the bytes that
+/// came in order and then an error. The end of file means that every byte has come.
+///
+/// # Cancel safety
+///
+/// A read or write that is pending has taken nothing, so it can be dropped.
+pub struct Stream {
+    carrier: Carrier,
+    local: SocketAddr,
+    peer: SocketAddr,
+}
+
+enum Carrier {
+    Rdma(Fabric, Arc<Connection>),
+    Tcp(Plain),
+}
+
+/// A TCP connection whose fabric is not settled yet.
+struct Undecided<'a> {
+    socket: TcpStream,
+    local: SocketAddr,
+    peer: SocketAddr,
+    started: Option<Instant>,
+    transport: &'a Transport,
+}
+
+impl<'a> Undecided<'a> {
+    fn new(socket: TcpStream, transport: &'a Transport) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        let (local, peer) = (socket.local_addr()?, socket.peer_addr()?);
+        Ok(Self { socket, local, peer, started: transport.stats().start(), transport })
+    }
+
+    async fn dial(address: impl ToSocketAddrs, transport: &'a Transport) -> io::Result<Self> {
+        let started = transport.stats().start();
+        let socket = TcpStream::connect(address).await?;
+        transport.stats().finish(Stage::Connect, Class::All, started);
+        Self::new(socket, transport)
+    }
+
+    fn settle(self, agreement: Agreement, opening: Opening) -> io::Result<Stream> {
+        let Self { socket, local, peer, started, transport } = self;
+        let _span = tracing::info_span!(parent: None, "stream", %local, %peer).entered();
+        let (config, stats) = (transport.config(), transport.stats());
+        let carrier = match agreement {
+            Agreement::Rdma(fabric, attachment, ticket) => {
+                tracing::debug!(%fabric, "connected");
+                stats.count(Counter::RdmaConnections);
+                Carrier::Rdma(fabric, attachment.launch(socket, ticket, transport))
+            }
+            Agreement::Tcp(fallback) => {
+                tracing::debug!(fabric = %Fabric::Tcp, %fallback, "connected");
+                stats.count(Counter::TcpConnections);
+                Carrier::Tcp(Plain::new(socket, opening, fallback, config, stats)?)
+            }
+        };
+        stats.finish(Stage::Handshake, Class::All, started);
+        Ok(Stream { carrier, local, peer })
+    }
+}
+
+impl Stream {
+    /// Connects to a [`Listener`], on the best fabric that both ends have and the policy allows.
+    ///
+    /// With no device, or in [`Mode::TcpOnly`](crate::Mode::TcpOnly), it sends no handshake. If the
+    /// server turns out not to speak the handshake, it connects a second time without one.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the connection and gives back what it held.
+    pub async fn connect(address: impl ToSocketAddrs, transport: &Transport) -> io::Result<Self> {
+        let mut tcp = Undecided::dial(address, transport).await?;
+        let offer = Offer::new(tcp.peer, transport).await?;
+        let agreement = match offer.is_pointless() {
+            Some(fallback) => Agreement::Tcp(fallback.clone()),
+            None => match offer.make(&mut tcp.socket, transport).await {
+                Ok(agreement) => agreement,
+                Err(Failed { error, retry }) => {
+                    let (fallback, peer) = (retry.ok_or(error)?, tcp.peer);
+                    // A server that takes one client at a time must see the first one go.
+                    drop(tcp);
+                    tcp = Undecided::dial(peer, transport).await?;
+                    Agreement::Tcp(fallback)
+                }
+            },
+        };
+        tcp.settle(agreement, Opening::NONE)
+    }
+
+    /// Runs the client's side of the handshake on the caller's own socket, which may have carried
+    /// other bytes before. The peer must be a [`Listener`], or call
+    /// [`upgrade_accepted`](Self::upgrade_accepted) at the same point.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the socket.
+    pub async fn upgrade(socket: TcpStream, transport: &Transport) -> io::Result<Self> {
+        let mut tcp = Undecided::new(socket, transport)?;
+        let offer = Offer::new(tcp.peer, transport).await?;
+        let agreement = offer.make(&mut tcp.socket, transport).await;
+        tcp.settle(agreement.map_err(|failed| failed.error)?, Opening::NONE)
+    }
+
+    /// Runs the server's side of the handshake on the caller's own socket, as a [`Listener`] would.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the socket.
+    pub async fn upgrade_accepted(socket: TcpStream, transport: &Transport) -> io::Result<Self> {
+        Self::answer(socket, transport, pending()).await
+    }
+
+    async fn answer(
+        socket: TcpStream,
+        transport: &Transport,
+        hurry: impl Future<Output = ()>,
+    ) -> io::Result<Self> {
+        let mut tcp = Undecided::new(socket, transport)?;
+        let answered = handshake::server::answer(&mut tcp.socket, transport, hurry).await;
+        let (agreement, opening) = answered.inspect_err(|error| {
+            transport.stats().count(Counter::HandshakesRefused);
+            tracing::info!(peer = %tcp.peer, %error, "refused a handshake");
+        })?;
+        tcp.settle(agreement, opening)
+    }
+
+    /// What carries it. That never changes.
+    pub fn fabric(&self) -> Fabric {
+        match self.carrier {
+            Carrier::Rdma(fabric, _) => fabric,
+            Carrier::Tcp(_) => Fabric::Tcp,
+        }
+    }
+
+    /// Why it is on TCP, if it is.
+    pub fn fallback(&self) -> Option<&Fallback> {
+        match &self.carrier {
+            Carrier::Rdma(..) => None,
+            Carrier::Tcp(plain) => Some(&plain.fallback),
+        }
+    }
+
+    /// The name of its RDMA device, if it has one.
+    pub fn device(&self) -> Option<&str> {
+        match &self.carrier {
+            Carrier::Rdma(_, connection) => Some(&connection.hub.shape.name),
+            Carrier::Tcp(_) => None,
+        }
+    }
+
+    /// This end's TCP address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// The other end's TCP address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer
+    }
+
+    /// Records its latencies from now on under [`Class::Label`], instead of by size.
+    pub fn set_label(&self, label: &'static str) {
+        if let Carrier::Rdma(_, connection) = &self.carrier {
+            connection.set_label(label);
+        }
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        match &mut self.get_mut().carrier {
+            Carrier::Rdma(_, connection) => connection.poll_read(cx, into),
+            Carrier::Tcp(plain) => plain.poll_read(cx, into),
+        }
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        from: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(from)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        from: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match &mut self.get_mut().carrier {
+            Carrier::Rdma(_, connection) => connection.poll_write(cx, from),
+            Carrier::Tcp(plain) => plain.poll_write(cx, from),
+        }
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &self.carrier {
+            Carrier::Rdma(_, connection) => connection.poll_flush(cx),
+            Carrier::Tcp(_) => Poll::Ready(Ok(())),
+        }
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        match &mut self.get_mut().carrier {
+            Carrier::Rdma(_, connection) => connection.poll_shutdown(cx),
+            Carrier::Tcp(plain) => plain.poll_shutdown(cx),
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if let Carrier::Rdma(_, connection) = &self.carrier {
+            connection.close();
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream")
+            .field("fabric", &self.fabric())
+            .field("local", &self.local)
+            .field("peer", &self.peer)
+            .field("fallback", &self.fallback())
+            .finish()
+    }
+}
+
+/// Property tests that run the same cases every time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..Config::default() }
+}

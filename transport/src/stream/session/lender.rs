@@ -1,0 +1,133 @@
+//! The credits that this end gives: each stands for a receive that is posted and promised to the peer.
+
+use crate::stream::wire::Violation;
+
+/// What a connection gets unasked while bytes move. Being blocked doubles it.
+const USUAL_WINDOW: u64 = 4;
+
+/// How many receives a connection has, and how many more it has a use for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Appetite {
+    pub held: u64,
+    /// For frames that the peer has ready.
+    pub needed: u64,
+    /// Including those that would only save it from asking.
+    pub welcome: u64,
+    /// Whether bytes have moved lately. No memory is registered for the comfort of an idle connection.
+    pub is_active: bool,
+}
+
+/// All counts but the windows are totals since the connection began.
+#[derive(Debug)]
+pub(super) struct Lender {
+    granted: u64,
+    announced: u64,
+    /// Frames that arrived, and credits that were released.
+    returned: u64,
+    wanted: u64,
+    window: u64,
+    widest: u64,
+    is_active: bool,
+    was_blocked: bool,
+}
+
+impl Lender {
+    /// The peer's first frame, which checks the path, is wanted from the start.
+    pub fn new(widest: u64) -> Self {
+        let window = USUAL_WINDOW.min(widest);
+        let (is_active, was_blocked) = (false, false);
+        Self {
+            granted: 0,
+            announced: 0,
+            returned: 0,
+            wanted: 1,
+            window,
+            widest,
+            is_active,
+            was_blocked,
+        }
+    }
+
+    /// `room` is how many more frames the reader's window could take. A reader that is far behind
+    /// must make room for many before the peer gets any, or each would cost a message.
+    pub fn appetite(&self, room: u64, is_reader_behind: bool) -> Appetite {
+        let held = self.granted - self.returned;
+        let room = room.min(self.widest).saturating_sub(held);
+        let room = if is_reader_behind && room < self.widest / 4 { 0 } else { room };
+        let needed = self.wanted.saturating_sub(self.granted).min(room);
+        let welcome = self.window.saturating_sub(held).clamp(needed, room);
+        Appetite { held, needed, welcome, is_active: self.is_active }
+    }
+
+    pub fn grant(&mut self, credits: u64) {
+        self.granted += credits;
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.is_active
+    }
+
+    pub fn granted(&self) -> u64 {
+        self.granted
+    }
+
+    pub fn on_announced(&mut self) {
+        self.announced = self.granted;
+    }
+
+    /// What the peer holds, or has spent on frames that are on their way.
+    pub fn with_peer(&self) -> u64 {
+        self.announced - self.returned
+    }
+
+    /// Whether the peer should be told now, without waiting for a frame that goes its way.
+    pub fn is_announcement_due(&self) -> bool {
+        self.granted - self.announced > self.with_peer()
+    }
+
+    pub fn on_frame(&mut self, sequence: u64, is_blocked: bool) -> Result<(), Violation> {
+        if self.with_peer() == 0 || sequence >= self.announced {
+            return Err(Violation("a frame for which it had no credit"));
+        }
+        self.returned += 1;
+        if is_blocked {
+            self.window = (2 * self.window).min(self.widest);
+            self.was_blocked = true;
+        }
+        Ok(())
+    }
+
+    pub fn on_want(&mut self, total: u64) {
+        self.wanted = self.wanted.max(total);
+    }
+
+    pub fn on_release(&mut self, credits: u64) -> Result<(), Violation> {
+        if credits > self.with_peer() {
+            return Err(Violation("back credits that it did not hold"));
+        }
+        self.returned += credits;
+        // The write that wanted them was given up.
+        self.wanted = 0;
+        self.rest();
+        Ok(())
+    }
+
+    /// Bytes have moved, in either direction, so more are likely to come.
+    pub fn on_activity(&mut self) {
+        self.is_active = true;
+        self.window = self.window.max(USUAL_WINDOW.min(self.widest));
+    }
+
+    /// Narrows a window that has not been outgrown since the last call.
+    pub fn decay(&mut self) {
+        if !std::mem::take(&mut self.was_blocked) && self.window > USUAL_WINDOW {
+            self.window -= self.window.div_ceil(8);
+        }
+    }
+
+    /// Takes back what the peer has neither heard of nor asked for.
+    pub fn rest(&mut self) {
+        (self.is_active, self.window) = (false, 1);
+        self.granted = self.wanted.clamp(self.announced, self.granted);
+    }
+}

@@ -1,0 +1,94 @@
+//! The credits that this end holds: each is the right to send one frame.
+
+use crate::stream::wire::{Control, Header, MAX_CREDITS, Violation};
+
+/// After this many frames with no reply, more are likely to follow.
+const STREAK: u32 = 4;
+
+/// All counts are totals since the connection began.
+#[derive(Debug, Default)]
+pub(super) struct Wallet {
+    granted: u64,
+    sent: u64,
+    released: u64,
+    unannounced_release: u64,
+    wanted: u64,
+    announced_want: u64,
+    /// A release cancels every want, even one in a later frame that overtakes it. So after one, only
+    /// a want on the control socket counts as announced.
+    has_released: bool,
+    streak: u32,
+}
+
+impl Wallet {
+    fn spent(&self) -> u64 {
+        self.sent + self.released
+    }
+
+    pub fn credits(&self) -> u64 {
+        self.granted - self.spent()
+    }
+
+    pub fn frames_sent(&self) -> u64 {
+        self.sent
+    }
+
+    pub fn on_grant(&mut self, total: u64) -> Result<(), Violation> {
+        if total > self.spent() + MAX_CREDITS {
+            return Err(Violation("more credits than anyone may hold"));
+        }
+        self.granted = self.granted.max(total);
+        Ok(())
+    }
+
+    /// Notes that `frames` are ready to go.
+    pub fn want(&mut self, frames: u64) {
+        self.wanted = self.wanted.max(self.spent() + frames.min(MAX_CREDITS));
+    }
+
+    /// The next frame's header, if `backlog` more are ready behind it. There must be a credit.
+    pub fn header(&self, len: u32, backlog: u64) -> Header {
+        let is_last = self.credits() == 1;
+        // Asking now spares a run of small writes a trip through the control socket.
+        let expects_more = is_last && len > 0 && self.streak >= STREAK;
+        let backlog = backlog.clamp(expects_more.into(), MAX_CREDITS);
+        let wanted = self.wanted.max(self.spent() + 1 + backlog);
+        let is_blocked = is_last && backlog > 0;
+        Header { sequence: self.sent, wanted, is_blocked, len, ..Header::default() }
+    }
+
+    pub fn on_sent(&mut self, header: &Header) {
+        self.sent += 1;
+        self.wanted = header.wanted;
+        if !self.has_released {
+            self.announced_want = header.wanted;
+        }
+        self.streak = self.streak.saturating_add((header.len > 0).into());
+    }
+
+    pub fn end_streak(&mut self) {
+        self.streak = 0;
+    }
+
+    /// Gives every credit back. A writer that still waits must [`want`](Self::want) again.
+    pub fn release(&mut self) {
+        if self.credits() > 0 {
+            self.unannounced_release += self.credits();
+            self.released += self.credits();
+            (self.wanted, self.announced_want, self.has_released) = (0, 0, true);
+        }
+    }
+
+    pub fn next_control(&mut self) -> Option<Control> {
+        if self.unannounced_release > 0 {
+            Some(Control::Release(std::mem::take(&mut self.unannounced_release)))
+        } else if self.credits() == 0 && self.announced_want <= self.granted {
+            (self.wanted > self.granted).then(|| {
+                (self.announced_want, self.has_released) = (self.wanted, false);
+                Control::Want(self.wanted)
+            })
+        } else {
+            None
+        }
+    }
+}

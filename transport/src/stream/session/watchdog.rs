@@ -1,0 +1,25 @@
+//! Noticing that something awaited does not happen, without reading the clock when it does.
+
+use std::time::{Duration, Instant};
+
+#[derive(Debug, Default)]
+pub(super) struct Watchdog {
+    /// Since when the count of progress has had this value.
+    stuck: Option<(Instant, u64)>,
+}
+
+impl Watchdog {
+    /// For how long `progress` has stood still while something `is_awaited`. Call it now and then.
+    pub fn check(&mut self, is_awaited: bool, progress: u64, now: Instant) -> Duration {
+        self.stuck = match self.stuck {
+            _ if !is_awaited => None,
+            Some((since, seen)) if seen == progress => Some((since, seen)),
+            _ => Some((now, progress)),
+        };
+        self.stuck.map_or(Duration::ZERO, |(since, _)| now.saturating_duration_since(since))
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.stuck.is_some()
+    }
+}

@@ -1,0 +1,11 @@
+//! The golden bytes of the tests are the examples in the manual.
+
+/// The bytes of the example that `docs/wire-formats.md` gives under `name`.
+pub fn documented(name: &str) -> Vec<u8> {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/wire-formats.md");
+    let page = std::fs::read_to_string(path).unwrap();
+    let (_, example) = page.split_once(&format!("```text\n# {name}")).unwrap();
+    let lines = example.lines().skip(1).take_while(|line| *line != "```");
+    let bytes = lines.flat_map(|line| line.split('#').next().unwrap().split_whitespace());
+    bytes.map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect()
+}

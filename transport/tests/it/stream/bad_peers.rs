@@ -1,0 +1,233 @@
+//! Clients that break the protocol, written from `docs/wire-formats.md`.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use ibverbs::{CompletionQueue, Pool, ProtectionDomain, QueuePair, QueuePairDescriptor};
+use rdma_transport::{Counter, Fabric, FallbackReason, Stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::handshake::MAGIC;
+use super::support::*;
+
+fn message(kind: u8, body: &[u8]) -> Vec<u8> {
+    [&[kind][..], &(body.len() as u16).to_be_bytes(), body].concat()
+}
+
+fn greeting(oldest: u8, newest: u8) -> Vec<u8> {
+    [MAGIC, &message(1, &[oldest, newest, 1, 0, 1, b'V', 0, 0, 0])].concat()
+}
+
+fn endpoint(fabric: u8, descriptor: &[u8]) -> Vec<u8> {
+    let fields =
+        [fabric, 0, 0, 0, 0, 0, 0, 0, 9, 0, 1, 0, 0, 0, 0, 0, 1, 0, descriptor.len() as u8];
+    message(2, &[&fields, descriptor].concat())
+}
+
+/// The kind and the body of the next message.
+async fn receive(socket: &mut TcpStream) -> (u8, Vec<u8>) {
+    let kind = socket.read_u8().await.unwrap();
+    let mut body = vec![0; socket.read_u16().await.unwrap().into()];
+    socket.read_exact(&mut body).await.unwrap();
+    (kind, body)
+}
+
+async fn say(hosts: &Hosts, bytes: &[u8]) -> TcpStream {
+    let mut socket = TcpStream::connect(hosts.listener.local_addr()).await.unwrap();
+    socket.write_all(bytes).await.unwrap();
+    socket
+}
+
+/// Gives the body of the server's greeting too.
+async fn greet(hosts: &Hosts, oldest: u8, newest: u8) -> (TcpStream, Vec<u8>) {
+    let mut socket = say(hosts, &greeting(oldest, newest)).await;
+    assert_eq!(socket.read_u64().await.unwrap().to_be_bytes(), MAGIC);
+    let (_, body) = receive(&mut socket).await;
+    (socket, body)
+}
+
+async fn until_closed(mut socket: TcpStream) {
+    drop(socket.read_to_end(&mut Vec::new()).await);
+}
+
+#[test]
+fn a_malformed_handshake_is_refused_and_gets_no_queue() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let hosts = net.hosts().await;
+        let cases = [
+            [MAGIC, &[1, 0xff, 0xff]].concat(),
+            [MAGIC, &message(9, b"")].concat(),
+            [MAGIC, &message(1, &[1])].concat(),
+            [MAGIC, &message(3, b"")].concat(),
+            greeting(2, 1),
+            [greeting(1, 1), message(3, b"")].concat(),
+            [greeting(1, 1), endpoint(b'U', b"")].concat(),
+        ];
+        for (refused, bytes) in (1..).zip(cases) {
+            until_closed(say(&hosts, &bytes).await).await;
+            assert_eq!(hosts.server.stats().get(Counter::HandshakesRefused), refused);
+        }
+        assert_eq!(net.mock().counters().calls("ibv_create_qp"), 0);
+        hosts.connect_on(Fabric::Verbs).await;
+    });
+}
+
+#[test]
+fn a_bad_descriptor_is_declined_once() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let hosts = net.hosts().await;
+        let (mut socket, _) = greet(&hosts, 1, 1).await;
+        socket.write_all(&endpoint(b'V', b"nonsense").repeat(2)).await.unwrap();
+        let (kind, body) = receive(&mut socket).await;
+        assert!(kind == 4 && String::from_utf8_lossy(&body).contains("not a descriptor"));
+        assert!(socket.read_u8().await.is_err());
+    });
+}
+
+#[test]
+fn unfinished_handshakes_hold_nothing_and_block_nobody() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let limit = Duration::from_secs(3600);
+        let hosts =
+            net.hosts_with(|config| config.max_handshakes(20).handshake_timeout(limit)).await;
+        let (before, mut stalled) = (net.mock().counters(), Vec::new());
+        for _ in 0..25 {
+            stalled.push(say(&hosts, &greeting(1, 1)[..12]).await);
+            stalled.push(greet(&hosts, 1, 1).await.0);
+        }
+        let refused = || hosts.server.stats().get(Counter::HandshakesRefused);
+        until(|| refused() == 30).await;
+        let during = net.mock().counters();
+        assert_eq!(
+            (during.live_objects, during.locked_bytes),
+            (before.live_objects, before.locked_bytes)
+        );
+        drop(hosts.connect_on(Fabric::Verbs).await);
+        hosts.drained().await;
+
+        skip(limit).await;
+        for socket in stalled {
+            until_closed(socket).await;
+        }
+        assert_eq!(refused(), 50);
+    });
+}
+
+#[test]
+fn peers_agree_on_their_highest_common_version() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let hosts = net.hosts().await;
+        assert_eq!(greet(&hosts, 1, 9).await.1, [1, 1, 1, 0, 1, b'V', 0, 0, 0]);
+
+        let (mut client, answer) = greet(&hosts, 2, 9).await;
+        assert_eq!(answer[..6], [1, 1, 1, 0, 0, 4]);
+        let (mut server, _) = hosts.listener.accept().await.unwrap();
+        assert_eq!(server.fallback().unwrap().reason(), FallbackReason::NoCommonFabric);
+        pass(&mut client, &mut server, b"on TCP").await;
+    });
+}
+
+/// A client that has finished the handshake, and then sends what it likes.
+struct Forger {
+    socket: TcpStream,
+    queue_pair: QueuePair,
+    pool: Pool,
+    _queue: CompletionQueue,
+    token: u64,
+    credits: u64,
+}
+
+impl Forger {
+    async fn connect(net: &Net, hosts: &Hosts) -> (Self, Stream) {
+        let device = ibverbs::Device::named_in(&net.mock().verbs(), "mock0").unwrap();
+        let domain = ProtectionDomain::new(&device.open().unwrap()).unwrap();
+        let _queue = CompletionQueue::new(domain.context(), 256).unwrap();
+        let pool = Pool::new(&domain, 16, 128 << 10).unwrap();
+        let mut queue_pair = QueuePair::builder(&domain, &_queue).build().unwrap();
+        queue_pair.post_recv(pool.take().unwrap(), 0).unwrap();
+
+        let (mut socket, _) = greet(hosts, 1, 1).await;
+        socket.write_all(&endpoint(b'V', &queue_pair.descriptor().to_bytes())).await.unwrap();
+        let (_, theirs) = receive(&mut socket).await;
+        let (token, credits) =
+            (u64::from_be_bytes(theirs[1..9].try_into().unwrap()), theirs[16].into());
+        let queue_pair =
+            queue_pair.connect(&QueuePairDescriptor::from_bytes(&theirs[19..]).unwrap());
+        socket.write_all(&message(3, b"")).await.unwrap();
+        let forger = Self { socket, queue_pair: queue_pair.unwrap(), pool, _queue, token, credits };
+        (forger, hosts.listener.accept().await.unwrap().0)
+    }
+
+    fn frame(&self, sequence: u64, granted: u64, stated: u64, payload: &[u8]) -> Vec<u8> {
+        let header = [self.token, sequence, granted, 0, stated].map(u64::to_be_bytes);
+        [header.as_flattened(), payload].concat()
+    }
+
+    fn post(&mut self, frame: &[u8]) {
+        self.queue_pair.post_send(self.pool.take_copy(frame).unwrap(), 0).unwrap();
+    }
+
+    async fn control(&mut self, kind: u8, value: u64) {
+        self.socket.write_all(&[&[kind][..], &value.to_be_bytes()].concat()).await.unwrap();
+    }
+}
+
+#[test]
+fn a_forgery_ends_its_own_connection_only() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let hosts = net.hosts().await;
+        let (mut client, mut server) = hosts.connect_on(Fabric::Verbs).await;
+        for case in 0..10 {
+            let (mut forger, mut victim) = Forger::connect(net, &hosts).await;
+            forger.post(&forger.frame(0, 1, 4, b"good"));
+            assert_eq!(victim.read_u32().await.unwrap().to_be_bytes(), *b"good");
+            match case {
+                0 => forger.post(&forger.frame(1, 1 << 40, 3, b"bad")),
+                1 => forger.post(&forger.frame(1, 1, 60_000, b"bad")),
+                2 => forger.post(&forger.frame(0, 1, 4, b"good")),
+                3 => forger.post(&forger.frame(forger.credits + 500, 1, 3, b"bad")),
+                4 => forger.post(&forger.frame(1, 1, 0, b"")[..20]),
+                5 => forger.post(b"a frame that starts with no token at all, and is long enough"),
+                6 => forger.control(16, u64::MAX).await,
+                7 => forger.control(18, 1000).await,
+                8 => forger.control(21, 2).await,
+                _ => forger.control(0, 0).await,
+            }
+            assert_eq!(
+                victim.read_u8().await.unwrap_err().kind(),
+                ErrorKind::InvalidData,
+                "{case}"
+            );
+            assert_eq!(hosts.server.stats().get(Counter::ProtocolViolations), case + 1);
+            until_closed(forger.socket).await;
+            pass(&mut client, &mut server, &pattern(100_000, 0)).await;
+        }
+
+        let (mut forger, mut victim) = Forger::connect(net, &hosts).await;
+        forger.post(&forger.frame(0, 1, 100_000, &[0; 100_000]));
+        assert_eq!(victim.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionAborted);
+        pass(&mut client, &mut server, &pattern(100_000, 0)).await;
+        hosts.connect_on(Fabric::Verbs).await;
+    });
+}
+
+#[test]
+fn a_peer_that_leaves_or_falls_silent_is_never_an_end_of_file() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let brief = Duration::from_millis(20);
+        let hosts =
+            net.hosts_with(|it| it.keepalive_interval(brief).keepalive_timeout(brief)).await;
+        let (_silent, mut victim) = Forger::connect(net, &hosts).await;
+        assert_eq!(victim.read_u8().await.unwrap_err().kind(), ErrorKind::TimedOut);
+
+        let (mut forger, mut victim) = Forger::connect(net, &hosts).await;
+        forger.control(22, 1).await;
+        drop(forger);
+        assert_eq!(victim.read_u8().await.unwrap_err().kind(), ErrorKind::TimedOut);
+
+        let (forger, mut victim) = Forger::connect(net, &net.hosts().await).await;
+        drop(forger);
+        assert_eq!(victim.read_u8().await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
+}

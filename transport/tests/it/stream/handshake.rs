@@ -1,0 +1,236 @@
+//! Choosing a fabric, and living beside plain TCP.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use rdma_mock::{Builder, Fault};
+use rdma_transport::{Config, Counter, Fabric, FallbackReason, Listener, Mode, Stream, Transport};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::support::*;
+
+pub const MAGIC: &[u8] = b"\x89RDMA\r\n\0";
+
+on_every_fabric!(a_callers_socket_is_upgraded);
+
+fn on_verbs(test: impl AsyncFnOnce(&Net)) {
+    Net::new(Kind::Verbs).run(test);
+}
+
+#[track_caller]
+fn reason(stream: &Stream) -> (FallbackReason, bool) {
+    stream.fallback().map(|fallback| (fallback.reason(), fallback.is_from_peer())).unwrap()
+}
+
+async fn a_callers_socket_is_upgraded(net: &Net) {
+    let listener = TcpListener::bind(LOOPBACK).await.unwrap();
+    for (mode, fabric) in [(Mode::Auto, net.fabric()), (Mode::TcpOnly, Fabric::Tcp)] {
+        let transports = [net.config(CLIENT).mode(mode), net.config(SERVER)].map(Transport::new);
+        let [ours, theirs] = transports.map(Result::unwrap);
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut server, _) = listener.accept().await.unwrap();
+        pass(&mut client, &mut server, b"STARTRDMA\r\n").await;
+        let (mut client, mut server) = tokio::try_join!(
+            Stream::upgrade(client, &ours),
+            Stream::upgrade_accepted(server, &theirs)
+        )
+        .unwrap();
+        assert_eq!([client.fabric(), server.fabric()], [fabric; 2]);
+        pass(&mut server, &mut client, &pattern(100_000, 0)).await;
+    }
+}
+
+#[test]
+fn the_clients_best_fabric_that_the_server_has_wins() {
+    use Fabric::*;
+    on_verbs(async |net| {
+        let cases: [(&[_], &[_], _); 4] = [
+            (&[Verbs, Urma, Efa], &[Efa, Urma, Verbs], Verbs),
+            (&[Efa, Verbs], &[Verbs, Urma, Efa], Efa),
+            (&[Verbs, Urma, Efa], &[Urma], Urma),
+            (&[Verbs, Efa], &[Urma], Tcp),
+        ];
+        for (ours, theirs, best) in cases {
+            let config = |host, fabrics: &[_]| net.config(host).fabrics(fabrics.to_vec());
+            let hosts = Hosts::new(config(CLIENT, ours), config(SERVER, theirs)).await;
+            if let Some(fallback) = hosts.connect_on(best).await.1.fallback() {
+                let why = "no fabric in common (the client has verbs and EFA, the server URMA)";
+                assert_eq!(fallback.to_string(), why);
+            }
+        }
+    });
+}
+
+#[test]
+fn each_end_says_why_it_is_on_tcp() {
+    use FallbackReason::*;
+    on_verbs(async |net| {
+        let tcp_only: fn(Config) -> Config = |config| config.mode(Mode::TcpOnly);
+        let no_device: fn(Config) -> Config = |config| config.devices(["mlx5_9"]);
+        let no_gid: fn(Config) -> Config = |config| config.gid([192, 0, 2, 77].into());
+        for (change, why) in [(tcp_only, TcpOnly), (no_device, NoDevice), (no_gid, NoDevice)] {
+            let hosts = Hosts::new(net.config(CLIENT), change(net.config(SERVER))).await;
+            let (client, server) = hosts.connect_on(Fabric::Tcp).await;
+            assert_eq!([reason(&client), reason(&server)], [(why, true), (why, false)]);
+
+            let hosts = Hosts::new(change(net.config(CLIENT)), net.config(SERVER)).await;
+            let address = hosts.listener.local_addr();
+            let mut client = Stream::connect(address, &hosts.client).await.unwrap();
+            client.write_all(b"hello").await.unwrap();
+            let (server, _) = hosts.listener.accept().await.unwrap();
+            assert_eq!([reason(&client), reason(&server)], [(why, false), (PlainPeer, false)]);
+        }
+    });
+}
+
+#[test]
+fn rdma_only_gives_an_error_in_place_of_tcp() {
+    on_verbs(async |net| {
+        let strict = |host| net.config(host).mode(Mode::RdmaOnly);
+        let other = |host| net.config(host).fabrics([Fabric::Urma]);
+        let deviceless = |host| strict(host).devices(["none"]);
+        let cases = [
+            (strict(CLIENT), other(SERVER), "no fabric in common"),
+            (other(CLIENT), strict(SERVER), "no fabric in common"),
+            (deviceless(CLIENT), other(SERVER), "names none of mock0, mock1"),
+        ];
+        for (client, server, why) in cases {
+            let hosts = Hosts::new(client, server).await;
+            let error =
+                Stream::connect(hosts.listener.local_addr(), &hosts.client).await.unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::ConnectionRefused && error.to_string().contains(why),
+                "{error}"
+            );
+        }
+
+        let hosts = Hosts::new(strict(CLIENT), strict(SERVER)).await;
+        let mut plain = TcpStream::connect(hosts.listener.local_addr()).await.unwrap();
+        plain.write_all(b"GET").await.unwrap();
+        assert!(plain.read_u8().await.is_err());
+        hosts.connect_on(Fabric::Verbs).await;
+        assert!(
+            Listener::bind(LOOPBACK, &Transport::new(deviceless(SERVER)).unwrap()).await.is_err()
+        );
+    });
+}
+
+#[test]
+fn a_plain_client_loses_no_byte() {
+    on_verbs(async |net| {
+        let hosts = net.hosts().await;
+        let nearly = [&MAGIC[..7], b"!and more"].concat();
+        for bytes in [&b""[..], b"G", &MAGIC[..3], &nearly, &pattern(30_000, 0)] {
+            let mut client = TcpStream::connect(hosts.listener.local_addr()).await.unwrap();
+            for piece in bytes.chunks(bytes.len() / 5 + 1) {
+                client.write_all(piece).await.unwrap();
+                tokio::task::yield_now().await;
+            }
+            client.shutdown().await.unwrap();
+            let (mut server, _) = hosts.listener.accept().await.unwrap();
+            assert_eq!(reason(&server), (FallbackReason::PlainPeer, false));
+            let mut read: Vec<_> = server.read_u8().await.into_iter().collect();
+            server.read_to_end(&mut read).await.unwrap();
+            assert_eq!(read, bytes);
+            pass(&mut server, &mut client, b"answer").await;
+        }
+    });
+}
+
+#[test]
+fn the_server_may_speak_first() {
+    on_verbs(async |net| {
+        let hosts = net.hosts().await;
+        let mut client = Stream::connect(hosts.listener.local_addr(), &hosts.client).await.unwrap();
+        let (mut server, _) = hosts.listener.accept().await.unwrap();
+        pass(&mut server, &mut client, b"220 on RDMA").await;
+
+        let hosts =
+            net.hosts_with(|config| config.greeting_timeout(Duration::from_millis(1))).await;
+        for (reply, is_data) in [(&b"HELO there"[..], true), (MAGIC, false)] {
+            let mut client = TcpStream::connect(hosts.listener.local_addr()).await.unwrap();
+            let (mut server, _) = hosts.listener.accept().await.unwrap();
+            pass(&mut server, &mut client, b"220 on TCP").await;
+            client.write_all(reply).await.unwrap();
+            let read = server.read_u8().await.map_err(|error| error.kind());
+            assert_eq!(read, if is_data { Ok(b'H') } else { Err(ErrorKind::InvalidData) });
+        }
+    });
+}
+
+#[test]
+fn a_plain_server_is_dialled_again() {
+    on_verbs(async |net| {
+        let listener = TcpListener::bind(LOOPBACK).await.unwrap();
+        let transport = Transport::new(net.config(CLIENT)).unwrap();
+        for complaint in [&b"HTTP/1.1 400 Bad Request\r\n"[..], b""] {
+            let serve = async {
+                listener.accept().await?.0.write_all(complaint).await?;
+                listener.accept().await
+            };
+            let connect = Stream::connect(listener.local_addr().unwrap(), &transport);
+            let (mut client, (mut server, _)) = tokio::try_join!(connect, serve).unwrap();
+            assert_eq!(reason(&client), (FallbackReason::PlainPeer, false));
+            pass(&mut client, &mut server, b"GET /").await;
+        }
+    });
+}
+
+#[test]
+fn a_fabric_that_cannot_be_set_up_gives_way_to_the_next() {
+    for host in [CLIENT, SERVER] {
+        on_verbs(async |net| {
+            let hosts =
+                net.hosts_with(|config| config.fabrics([Fabric::Verbs, Fabric::Urma])).await;
+            net.mock().inject(Fault::fail_call("ibv_modify_qp").on_device(host).always());
+            hosts.connect_on(Fabric::Urma).await;
+            net.mock().inject(Fault::fail_call("urma_import_jetty").on_device(host).always());
+            let (client, _) = hosts.connect_on(Fabric::Tcp).await;
+            assert_eq!(reason(&client), (FallbackReason::SetupFailed, host == SERVER));
+            assert!(client.fallback().unwrap().to_string().contains("urma_import_jetty"));
+            net.mock().heal();
+            hosts.connect_on(Fabric::Verbs).await;
+        });
+    }
+}
+
+#[test]
+fn hosts_that_the_fabric_does_not_join_use_tcp() {
+    on_verbs(async |net| {
+        let hosts = net.hosts_with(|config| config.ack_timeout(1).cooldown(Duration::MAX)).await;
+        net.mock().inject(Fault::partition(CLIENT, SERVER));
+        assert_eq!(reason(&hosts.connect_on(Fabric::Tcp).await.0).0, FallbackReason::SetupFailed);
+        assert_eq!(reason(&hosts.connect_on(Fabric::Tcp).await.0).0, FallbackReason::CoolingDown);
+        assert_eq!(hosts.client.stats().get(Counter::SetupFailures), 1);
+    });
+}
+
+#[test]
+fn a_slow_import_holds_up_no_other_connection() {
+    Net::with(Kind::UrmaCtp, Builder::default()).run(async |net| {
+        let hosts = net.hosts().await;
+        let (mut client, mut server) = hosts.connect_on(Fabric::Urma).await;
+        let slow = net.mock().inject(Fault::slow_call("urma_import_jetty", Duration::from_secs(2)));
+        let meanwhile = async {
+            until(|| slow.hits() > 0).await;
+            pass(&mut client, &mut server, b"meanwhile").await;
+            // The client's import comes only after the server's has ended.
+            assert_eq!(slow.hits(), 1);
+            slow.remove();
+        };
+        tokio::join!(hosts.connect_on(Fabric::Urma), meanwhile);
+    });
+}
+
+#[test]
+fn a_dropped_listener_frees_its_port_and_leaves_its_streams() {
+    on_verbs(async |net| {
+        let hosts = net.hosts().await;
+        let (mut client, mut server) = hosts.connect_on(Fabric::Verbs).await;
+        let address = hosts.listener.local_addr();
+        drop(hosts);
+        std::net::TcpListener::bind(address).unwrap();
+        pass(&mut client, &mut server, &pattern(1 << 20, 0)).await;
+    });
+}

@@ -1,0 +1,140 @@
+//! What connections hold, and give back. The heap figures include the mock's own.
+
+use std::time::Duration;
+
+use rdma_mock::Builder;
+use rdma_transport::Counter;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::support::*;
+use crate::heap;
+
+const ONE_OF_EACH: [Kind; 3] = [Kind::Verbs, Kind::UrmaRtp, Kind::Efa];
+
+on_every_fabric!(short_connections_come_and_go);
+
+async fn come_and_go(net: &Net, hosts: &Hosts, count: usize) {
+    for _ in 0..count {
+        hosts.connect_on(net.fabric()).await;
+    }
+    hosts.drained().await;
+    hosts.assert_no_failure();
+}
+
+async fn short_connections_come_and_go(net: &Net) {
+    let (hosts, count) = (net.hosts().await, net.scaled(100));
+    come_and_go(net, &hosts, count).await;
+    assert_eq!(hosts.server.stats().get(Counter::RdmaConnectionsEnded), count as u64);
+}
+
+fn measure(test: impl AsyncFn(&Net)) {
+    heap::alone(|| {
+        for kind in ONE_OF_EACH {
+            Net::with(kind, Builder::default().watch_buffers(false).remember_destroyed(16))
+                .run(&test);
+        }
+    });
+}
+
+/// Heap and registered memory.
+fn memory(net: &Net) -> usize {
+    heap::bytes() + net.mock().counters().locked_bytes as usize
+}
+
+/// Gives the growth of the heap. Nothing else may grow.
+async fn growth_over(net: &Net, warm_up: usize, count: usize) -> usize {
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let hosts = net.hosts().await;
+    come_and_go(net, &hosts, warm_up).await;
+    let before = (heap::bytes(), net.mock().counters(), descriptors());
+    come_and_go(net, &hosts, count).await;
+    // Teardown is in the background, and how many connections overlap varies a little.
+    until(|| net.mock().counters().live_objects <= before.1.live_objects + 8).await;
+    assert_eq!(
+        (net.mock().counters().locked_bytes, descriptors()),
+        (before.1.locked_bytes, before.2)
+    );
+    heap::bytes().saturating_sub(before.0)
+}
+
+#[test]
+fn short_connections_leave_no_object_or_descriptor() {
+    measure(async |net| _ = growth_over(net, 20, 200).await);
+}
+
+#[test]
+#[ignore = "slow: .ci/steps/80-streams runs it"]
+fn soak_ten_thousand_short_connections_leave_no_growth() {
+    measure(async |net| {
+        let growth = growth_over(net, 200, 10_000).await;
+        println!("{:?}: {growth} bytes more", net.kind);
+        assert!(growth < 64 << 10);
+    });
+}
+
+#[test]
+fn an_idle_connection_holds_under_16_kib_even_after_a_burst() {
+    const COUNT: usize = 200;
+    measure(async |net| {
+        // On a clock that jumps, all keepalives would come at once, and look like a load.
+        let hosts =
+            net.hosts_with(|config| config.keepalive_interval(Duration::from_secs(3600))).await;
+        let (bytes, mut idle) = (pattern(200_000, 0), Vec::new());
+        let mut before = 0;
+        for index in 0..20 + COUNT {
+            let (mut client, mut server) = hosts.connect_on(net.fabric()).await;
+            pass(&mut client, &mut server, &bytes).await;
+            idle.push((client, server));
+            for _ in 0..3 {
+                skip(Duration::from_secs(1)).await;
+                tokio::task::yield_now().await;
+            }
+            // By now the shared buffers have grown to suit one busy connection.
+            before = if index < 20 { memory(net) } else { before };
+        }
+        let each = (memory(net) - before) / (2 * COUNT);
+        println!("{:?}: {each} bytes for each end of an idle connection", net.kind);
+        assert!(each <= 16 << 10);
+        for (client, server) in &mut idle {
+            pass(server, client, b"wake up").await;
+        }
+        hosts.assert_no_failure();
+        net.assert_no_receiver_was_unready();
+    });
+}
+
+#[test]
+fn a_warm_stream_does_not_allocate() {
+    measure(async |net| {
+        let hosts = net.hosts().await;
+        let (mut client, mut server) = hosts.connect_on(net.fabric()).await;
+        for size in [64, 300_000] {
+            let (bytes, mut read) = (pattern(size, 0), vec![0; size]);
+            // Buffers grow in the background, so it is warm when a whole round needs none.
+            let mut rounds = Vec::with_capacity(20);
+            while rounds.last() != Some(&0) {
+                assert!(rounds.len() < 20, "{:?}, {size} bytes: {rounds:?}", net.kind);
+                let before = heap::allocations();
+                for _ in 0..100 {
+                    tokio::try_join!(client.write_all(&bytes), server.read_exact(&mut read))
+                        .unwrap();
+                    tokio::try_join!(server.write_all(&bytes), client.read_exact(&mut read))
+                        .unwrap();
+                }
+                rounds.push(heap::allocations() - before);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_full_hub_is_followed_by_another() {
+    let device = || rdma_mock::Device::new().max_completions(100);
+    Net::with(Kind::Verbs, Builder::default().device(device()).device(device())).run(async |net| {
+        let (hosts, mut open) = (net.hosts().await, Vec::new());
+        for _ in 0..7 {
+            open.push(hosts.connect_on(net.fabric()).await);
+        }
+        assert!(net.mock().counters().calls("ibv_create_srq") > 2);
+    });
+}
