@@ -6,7 +6,7 @@ use std::fs::OpenOptions;
 use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
-use rdma_mock::{Builder, Fabric, Violation};
+use rdma_mock::{Builder, Device, Fabric, Port, Violation};
 
 /// The process that joined, and the result.
 static JOINED: Mutex<Option<(u32, Result<&'static Fabric, c_int>)>> = Mutex::new(None);
@@ -40,7 +40,11 @@ fn join() -> Result<&'static Fabric, Box<dyn std::error::Error>> {
     let is_set = |name| std::env::var_os(name).is_some();
     // Watching buffers costs a copy of each, so only a run that asks for checks pays for it.
     let receives = is_set("RDMA_MOCK_RECEIVES");
-    let builder = Builder::from_env()?.watch_buffers(receives || is_set("RDMA_MOCK_FINDINGS"));
+    let mut builder = Builder::from_env()?.watch_buffers(receives || is_set("RDMA_MOCK_FINDINGS"));
+    if is_set("RDMA_MOCK_INFINIBAND") {
+        let device = Device::new().port(Port::infiniband());
+        builder = builder.device(device.clone()).device(device);
+    }
     let fabric = builder.watch_receives(receives).on_violation(report).try_build()?;
     if is_set("RDMA_MOCK_LEAKS") {
         // SAFETY: the engine is never unloaded.

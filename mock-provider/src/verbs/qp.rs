@@ -84,6 +84,11 @@ fn capacities(state: &State, device: usize, init: &ibv_qp_init_attr) -> Result<i
     )?;
     (cap.max_send_wr, cap.max_recv_wr) =
         (model.queue_depth(cap.max_send_wr), model.queue_depth(cap.max_recv_wr));
+    if matches!(model, Model::Rxe | Model::Mlx5) {
+        // Inline data may use the room of the list that it replaces.
+        let room = cap.max_send_sge * size_of::<ibv_sge>() as u32;
+        cap.max_inline_data = cap.max_inline_data.max(room);
+    }
     Ok(cap)
 }
 

@@ -63,6 +63,7 @@ fn command(options: &Options) -> Result<Command> {
         ("RDMA_MOCK_FAULTS", options.faults.join(";")),
         ("RDMA_MOCK_TRACE", flag(options.trace)),
         ("RDMA_MOCK_RECEIVES", flag(options.receives)),
+        ("RDMA_MOCK_INFINIBAND", flag(options.infiniband)),
         ("RDMA_MOCK_LEAKS", flag(options.leaks)),
     ];
     command.envs(settings.into_iter().filter(|(_, value)| !value.is_empty()));

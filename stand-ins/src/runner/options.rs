@@ -13,6 +13,7 @@ Runs COMMAND on mock RDMA devices, and exits with its status.
 
   --fabric DIR    share the fabric with other runs that name this folder
   --profile NAME  imitate a device, such as mlx5 or rxe; one for each library
+  --infiniband    give the devices InfiniBand ports, in place of RoCE
   --seed N        be as awkward as is legal, in the way that this seed decides
   --fault SPEC    inject a fault in each process, such as fail=ibv_reg_mr,nth=2
   --strict        exit with 1 if COMMAND succeeds but the checker found misuse
@@ -29,6 +30,7 @@ pub struct Options {
     pub strict: bool,
     pub leaks: bool,
     pub receives: bool,
+    pub infiniband: bool,
     pub trace: bool,
     pub program: OsString,
     pub arguments: Vec<OsString>,
@@ -58,6 +60,7 @@ impl Options {
                 Long("strict") => options.strict = true,
                 Long("leaks") => options.leaks = true,
                 Long("receives") => options.receives = true,
+                Long("infiniband") => options.infiniband = true,
                 Long("trace") => options.trace = true,
                 Long("help") | Short('h') => return Ok(None),
                 Value(program) => {

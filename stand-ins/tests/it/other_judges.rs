@@ -8,7 +8,42 @@ use crate::harness::*;
 const MODULES: &str =
     "addr atomic cq cq_events cqex device fork mr odp pd qp qpex relaxed_ordering";
 
+/// Runs a pair whose teardown is untidy enough to give findings.
+#[track_caller]
+fn tolerate(options: &[&str], server: &str, client: &str, text: &str) {
+    let [client, server] = Shared::new(options).pair(server, client);
+    client.expect(0, text);
+    server.expect(0, "");
+}
+
+fn libfabric_verbs(endpoint: &str) {
+    let program = format!("fi_pingpong -p verbs -e {endpoint} -c -I 10");
+    judge(&format!("{program} -B PORT"), &format!("{program} -P PORT 127.0.0.1"), "\n1m ");
+}
+
 dist_tests! {
+    libfabrics_verbs_provider { libfabric_verbs("msg") }
+    libfabrics_verbs_provider_under_rxm { libfabric_verbs("rdm") }
+    cmtime {
+        let fabric = Shared::new(&[]);
+        // The server never exits, and the client goes on after a rejection.
+        let _server = fabric.start("cmtime -c 200");
+        let attempt = || Some(fabric.start("cmtime -c 200 -s 127.0.0.1").finish());
+        let client = eventually(|| attempt().filter(|outcome| !outcome.text.contains("event: ")));
+        client.expect("every run had a failed connection").expect(0, "disconnect ");
+    }
+    rdma_xserver_and_xclient {
+        // The client sends inline data that it never asked for room for, which real drivers allow.
+        tolerate(&["--strict", "--profile", "rxe"], "rdma_xserver", "rdma_xclient", "end 0");
+    }
+    qperf_through_rdma_cm {
+        let client = "qperf -lp PORT -t 1 -cm1 127.0.0.1 rc_bw ver_rc_compare_swap quit";
+        tolerate(&[], "qperf -lp PORT", client, "msg_rate");
+    }
+    qperf_on_infiniband {
+        let client = "qperf -lp PORT -t 1 127.0.0.1 rc_rdma_read_lat ud_lat quit";
+        tolerate(&["--infiniband"], "qperf -lp PORT", client, "ud_lat:\n    latency");
+    }
     rdma_cores_own_tests {
         let folder = tempfile::tempdir().unwrap();
         let unpack = "cp -r /usr/share/doc/rdma-core/tests . && gunzip tests/*.gz";

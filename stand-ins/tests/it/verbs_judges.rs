@@ -54,6 +54,11 @@ dist_tests! {
         let [client, _] = Shared::new(&["--receives"]).pair(program, &format!("{program} 127.0.0.1"));
         client.expect(0, "BufferChanged");
     }
+    ibv_rc_pingpong_by_lid {
+        let program = "ibv_rc_pingpong -p PORT -n 200";
+        let [client, _] = Shared::new(&["--infiniband"]).pair(program, &format!("{program} -d mock1 127.0.0.1"));
+        client.expect_clean("200 iters in");
+    }
     ib_send { perftest("send") }
     ib_write { perftest("write") }
     ib_read { perftest("read") }
@@ -61,6 +66,12 @@ dist_tests! {
     rping { judge("rping -s -V -C 20", "rping -c -a 127.0.0.1 -V -v -C 20", "rdma-ping-19") }
     rping_with_its_own_queue_pair_over_ipv6 {
         judge("rping -s -a ::1 -q -V -C 20", "rping -c -a ::1 -q -V -v -C 20", "rdma-ping-19");
+    }
+    rping_on_iwarp_and_on_a_hostile_fabric {
+        for options in [["--strict", "--profile=iwarp"], ["--strict", "--seed=1"]] {
+            let outcomes = Shared::new(&options).pair("rping -s -V -C 9", "rping -c -a 127.0.0.1 -V -C 9");
+            outcomes.iter().for_each(|outcome| outcome.expect_clean(""));
+        }
     }
     ucmatose { judge("ucmatose -c 8", "ucmatose -c 8 -s 127.0.0.2", "return status 0") }
     ucmatose_migrating { judge("ucmatose -m", "ucmatose -m -s 127.0.0.1", "return status 0") }
