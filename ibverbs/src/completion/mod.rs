@@ -122,6 +122,16 @@ impl CompletionQueue {
         self.handle.clone()
     }
 
+    /// The context that it was created on.
+    pub fn context(&self) -> &Context {
+        self.handle.context()
+    }
+
+    /// How many entries it has.
+    pub fn capacity(&self) -> usize {
+        self.handle.capacity()
+    }
+
     /// Names the queue in [`Event`](crate::Event)s.
     pub fn id(&self) -> ConnectionId {
         self.handle.id()

@@ -162,6 +162,24 @@ impl<T: Transport, S: State> QueuePair<T, S> {
     }
 }
 
+impl<T: Transport> QueuePair<T> {
+    /// Posts one C request beside the ledger, and sets its `wr_id` and `next`. Its completion is an
+    /// [`Operation::Raw`](crate::Operation) with the low 63 bits of `tag`.
+    ///
+    /// # Safety
+    ///
+    /// The request must be valid for libibverbs, and what it names must live until it completes. It must
+    /// not break the promises of any safe type. The send queue must have room for it, and the completion
+    /// queue an unreserved entry.
+    pub unsafe fn post_raw(&mut self, request: &mut sys::ibv_send_wr, tag: u64) -> Result<()> {
+        (request.wr_id, request.next) = (crate::raw_request_id(tag), std::ptr::null_mut());
+        // SAFETY: the queue pair is alive, and the caller vouches for the request.
+        status("ibv_post_send", || unsafe {
+            sys::ibv_post_send(self.as_raw(), request, &mut std::ptr::null_mut())
+        })
+    }
+}
+
 impl<T: Transport, S: State> fmt::Debug for QueuePair<T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "QueuePair({} {})", T::KIND, self.qp_num())

@@ -294,15 +294,12 @@ fn a_raw_request_completes_beside_the_others(network: &Network) {
     let [mut a, mut b] = network.pair();
     b.receive(1);
     let mut request = sys::ibv_send_wr {
-        wr_id: raw_request_id(77),
         opcode: sys::ibv_wr_opcode::IBV_WR_SEND,
         send_flags: sys::ibv_send_flags::IBV_SEND_SIGNALED.0,
         ..Default::default()
     };
     // SAFETY: it names no memory, and both queues have room.
-    let code =
-        unsafe { sys::ibv_post_send(a.qp.as_raw(), &mut request, &mut std::ptr::null_mut()) };
-    assert_eq!(code, 0);
+    unsafe { a.qp.post_raw(&mut request, 77) }.unwrap();
     assert_eq!(a.host.succeed(Operation::Raw, 77).qp_num(), a.qp.qp_num());
     assert_eq!(b.host.message(1), b"");
     a.greet(&mut b);
