@@ -1,23 +1,19 @@
 //! The loops on libibverbs, with each queue pair connected to itself.
 
 use ibverbs::{
-    Buffer, Completion, CompletionQueue, Demux, Device, Pool, ProtectionDomain, QueuePair,
+    Completion, CompletionQueue, Demux, Device, Operation, Pool, ProtectionDomain, QueuePair,
     QueuePairBuilder, SharedReceiveQueue,
 };
 use rdma_examples::Result;
 
+use crate::buffers::{Buffers, drain, fill, for_each_message, tagged};
 use crate::{DEPTH, Loop, SIZE};
 
-/// Each request's tag is its buffer's place here.
-type Buffers = [Option<Buffer>; 2 * DEPTH];
-type Tagged = (Buffer, u64);
-
-/// Runs `rounds` of sixteen messages, and gives the bytes sent, which are the bytes received.
+/// Runs `rounds` of sixteen messages, and gives the bytes received.
 pub fn run(which: Loop, rounds: usize) -> Result<usize> {
     let context = Device::first()?.open()?;
     let domain = ProtectionDomain::new(&context)?;
-    let pool = Pool::new(&domain, 2 * DEPTH, SIZE)?;
-    let buffers = std::array::from_fn(|_| pool.take_copy(&[0; SIZE]).ok());
+    let buffers = fill(&Pool::new(&domain, 2 * DEPTH, SIZE)?)?;
     let connections = if let Loop::Demux { connections, .. } = which { connections } else { 1 };
     let depth = DEPTH.div_ceil(connections) as u32;
     let mut cq = CompletionQueue::new(&context, 2 * depth * connections as u32 + DEPTH as u32)?;
@@ -41,39 +37,9 @@ fn looped(builder: &QueuePairBuilder) -> Result<QueuePair> {
     Ok(qp.connect(&itself)?)
 }
 
-/// Takes two buffers for each message, and gives each with its tag.
 #[inline(always)]
-fn for_each_message(
-    buffers: &mut Buffers,
-    mut post: impl FnMut(Tagged, Tagged) -> Result,
-) -> Result {
-    let mut take = |tag: usize| {
-        buffers[tag].take().map(|it| (it, tag as u64)).ok_or("a buffer did not come back")
-    };
-    for message in 0..DEPTH {
-        post(take(2 * message)?, take(2 * message + 1)?)?;
-    }
-    Ok(())
-}
-
-/// Polls until both requests of every message have completed, and puts their buffers back.
-#[inline(always)]
-fn drain(
-    cq: &mut CompletionQueue,
-    buffers: &mut Buffers,
-    mut each: impl FnMut(&Completion),
-) -> Result {
-    let mut left = 2 * DEPTH;
-    while left > 0 {
-        for completion in cq.poll()? {
-            completion.result()?;
-            each(&completion);
-            let place = completion.tag() as usize % buffers.len();
-            buffers[place] = completion.into_buffer();
-            left -= 1;
-        }
-    }
-    Ok(())
+fn bytes_received(completion: &Completion) -> usize {
+    if completion.operation() == Operation::Receive { completion.byte_len() } else { 0 }
 }
 
 #[inline(never)]
@@ -83,15 +49,15 @@ fn single(
     mut buffers: Buffers,
     rounds: usize,
 ) -> Result<usize> {
-    let mut moved = 0;
+    let mut received = 0;
     for _ in 0..rounds {
         for_each_message(&mut buffers, |sink, source| {
             qp.post_recv(sink.0, sink.1)?;
             Ok(qp.post_send(source.0, source.1)?)
         })?;
-        drain(cq, &mut buffers, |completion| moved += completion.byte_len())?;
+        drain!(cq, buffers, |completion| received += bytes_received(completion));
     }
-    Ok(moved / 2)
+    Ok(received)
 }
 
 #[inline(never)]
@@ -101,17 +67,15 @@ fn batch(
     mut buffers: Buffers,
     rounds: usize,
 ) -> Result<usize> {
-    let mut moved = 0;
+    let mut received = 0;
     for _ in 0..rounds {
         let mut batch = qp.batch();
-        for_each_message(&mut buffers, |sink, source| {
-            batch.post_recv(sink.0, sink.1)?;
-            Ok(batch.post_send(source.0, source.1)?)
-        })?;
+        batch.post_recvs(tagged(&mut buffers.sinks))?;
+        batch.post_sends(tagged(&mut buffers.sources))?;
         batch.submit()?;
-        drain(cq, &mut buffers, |completion| moved += completion.byte_len())?;
+        drain!(cq, buffers, |completion| received += bytes_received(completion));
     }
-    Ok(moved / 2)
+    Ok(received)
 }
 
 #[inline(never)]
@@ -122,9 +86,9 @@ fn demux(
     mut buffers: Buffers,
     rounds: usize,
 ) -> Result<usize> {
-    let mut moved = Demux::new();
+    let mut received = Demux::new();
     for qp in &*qps {
-        moved.insert(qp.id(), 0);
+        received.insert(qp.id(), 0);
     }
     let mut next = 0;
     for _ in 0..rounds {
@@ -137,11 +101,11 @@ fn demux(
             }
             Ok(qp.post_send(source.0, source.1)?)
         })?;
-        drain(cq, &mut buffers, |completion| {
-            if let Some(moved) = moved.get_mut(completion.connection()) {
-                *moved += completion.byte_len();
+        drain!(cq, buffers, |completion| {
+            if let Some(received) = received.get_mut(completion.connection()) {
+                *received += bytes_received(completion);
             }
-        })?;
+        });
     }
-    Ok(moved.iter_mut().map(|(_, moved)| *moved).sum::<usize>() / 2)
+    Ok(received.iter_mut().map(|(_, received)| *received).sum())
 }

@@ -269,6 +269,10 @@ impl SharedQueue for Shared {
         let filled = lock(&self.poster).as_mut().map(|poster| fill(poster, pool));
         filled.is_none_or(|filled| filled.is_ok_and(|(_, is_full)| is_full))
     }
+
+    fn refills(&self) -> bool {
+        self.pool.is_some()
+    }
 }
 
 impl Shared {

@@ -36,7 +36,7 @@ pub(crate) struct Header {
     pub domain: DomainId,
     pub key: u64,
     pub shelf: *const Shelf,
-    /// How many `FrozenBuffer`s share it.
+    /// How many `FrozenBuffer`s share it. In a `BufferStack`, the link to the next buffer.
     pub shares: AtomicUsize,
 }
 

@@ -17,6 +17,7 @@ mod offload;
 mod payload;
 mod pool;
 mod raw;
+mod stack;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod util;
@@ -35,6 +36,7 @@ pub use memory::{
 };
 pub use payload::{Payload, Sink, Source};
 pub use pool::{Pool, PoolBuilder};
+pub use stack::BufferStack;
 
 /// Re-exports this crate's public items from a fabric crate, which adds its own `Completion`.
 #[doc(hidden)]
@@ -43,9 +45,10 @@ macro_rules! reexport {
     () => {
         #[doc(inline)]
         pub use $crate::{
-            Accelerator, Access, Buffer, ConnectionId, Demux, DemuxHandle, Error, ErrorKind,
-            ExposedMemory, ForeignMemory, FrozenBuffer, Memory, MemoryRange, Operation, Pages,
-            PagesBuilder, Payload, Pool, PoolBuilder, Refused, Result, Revoking, Sink, Source,
+            Accelerator, Access, Buffer, BufferStack, ConnectionId, Demux, DemuxHandle, Error,
+            ErrorKind, ExposedMemory, ForeignMemory, FrozenBuffer, Memory, MemoryRange, Operation,
+            Pages, PagesBuilder, Payload, Pool, PoolBuilder, Refused, Result, Revoking, Sink,
+            Source,
         };
     };
 }
@@ -57,7 +60,7 @@ pub mod provider {
     pub use crate::completion::Details;
     pub use crate::connection::Connection;
     pub use crate::ledger::{
-        Anchor, AnyOrder, BATCH, Class, Completions, Discipline, Fetched, InOrder, Ledger,
+        Anchor, AnyOrder, BATCH, Class, Completions, Cursor, Discipline, Fetched, InOrder, Ledger,
         MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room, Route, SharedQueue,
         SharedSlots, Signal, Staged, Until, WorkQueue, raw_id, slot_index, with_fresh_number,
     };

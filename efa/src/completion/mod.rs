@@ -163,6 +163,18 @@ impl CompletionQueue {
         unsafe { self.poller.poll(|records| state.lock().fetch(records)) }.map(Completions)
     }
 
+    /// Polls once, gives each completion to `each`, and says how many there were.
+    ///
+    /// It costs less than a loop over [`poll`](Self::poll). If `each` fails, the rest come first next
+    /// time.
+    #[inline(always)]
+    pub fn poll_each<E: From<crate::Error>>(
+        &mut self,
+        each: impl FnMut(Completion) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        self.poll()?.0.each(each)
+    }
+
     /// Waits for completions. None means that the time ran out.
     ///
     /// It sleeps on a descriptor where the provider has one. Elsewhere it spins, then polls ever more

@@ -1,32 +1,8 @@
 //! What a message costs, in things that can be counted.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use efa::*;
 
 use crate::support::*;
-
-struct Counting;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: passed on from the caller.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: passed on from the caller.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// The allocations and the C calls of a hundred messages and writes, once all is warm.
 fn cost(network: &Network, pair: &mut Pair) -> (u64, u64) {
@@ -46,9 +22,8 @@ fn cost(network: &Network, pair: &mut Pair) -> (u64, u64) {
         let counters = network.mock().counters();
         counters.total_calls() - counters.calls("fi_eq_read")
     };
-    let (calls_before, before) = (calls(), ALLOCATIONS.get());
-    exchange();
-    (ALLOCATIONS.get() - before, calls() - calls_before)
+    let before = calls();
+    (allocation_counter::measure(exchange).count_total, calls() - before)
 }
 
 #[test]

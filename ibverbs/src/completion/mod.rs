@@ -57,6 +57,18 @@ impl CompletionQueue {
         unsafe { self.poller.poll(|records| reader.fetch(records)) }.map(Completions)
     }
 
+    /// Polls once, gives each completion to `each`, and says how many there were.
+    ///
+    /// It costs less than a loop over [`poll`](Self::poll). If `each` fails, the rest come first next
+    /// time.
+    #[inline(always)]
+    pub fn poll_each<E: From<Error>>(
+        &mut self,
+        each: impl FnMut(Completion) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        self.poll()?.0.each(each)
+    }
+
     /// Waits for completions. There are none only if `timeout` has passed.
     ///
     /// With [`events`](CompletionQueueBuilder::events) it sleeps in the kernel. Without, it polls at

@@ -38,9 +38,9 @@ impl Reader {
         // SAFETY: passed on from the caller. A record is an `ibv_wc`, and there is room for `BATCH`.
         let count =
             unsafe { (self.poll)(self.raw.get(), BATCH as c_int, records.as_mut_ptr().cast()) };
-        match usize::try_from(count) {
-            Ok(count) => Ok(Fetched { count, drained: count < BATCH }),
-            Err(_) => Err(failure(count)),
+        match count as u32 as usize {
+            count @ ..=BATCH => Ok(Fetched { count, drained: count < BATCH }),
+            _ => Err(failure(count)),
         }
     }
 }

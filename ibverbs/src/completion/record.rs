@@ -29,9 +29,15 @@ impl provider::Record for Record {
     type Details = Details;
     type Discipline = InOrder;
     const REPORTS_EVERY_FAILURE: bool = true;
+    const ALWAYS_HAS_ID: bool = true;
 
     fn blank() -> Self {
         Self(sys::ibv_wc::default())
+    }
+
+    #[inline(always)]
+    fn erase(&mut self) {
+        self.0.wr_id = provider::NO_ID;
     }
 
     #[inline(always)]
@@ -52,6 +58,14 @@ impl provider::Record for Record {
             return 0;
         }
         self.0.byte_len
+    }
+
+    #[inline(always)]
+    fn received_plainly(&self) -> Option<u32> {
+        // The two fields are neighbours, so this is one comparison.
+        let both = |status: Status, opcode: Opcode| u64::from(status.0) | u64::from(opcode.0) << 32;
+        let usual = both(Status::IBV_WC_SUCCESS, Opcode::IBV_WC_RECV);
+        (both(self.0.status, self.0.opcode) == usual).then_some(self.0.byte_len)
     }
 
     #[inline(always)]

@@ -1,41 +1,69 @@
 //! Lists of C requests.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::ptr::{self, null_mut};
 
-use verbs_core::provider::{Discipline, Span, Staged};
+use verbs_core::provider::{Cursor, Discipline, Span, Staged};
 
 use super::{Head, Poster, WorkRequest, point};
 use crate::{Payload, Refused, Result};
 
 /// Room for a whole queue's requests, each linked to the next. It is allocated on first use.
-#[derive(Default)]
+///
+/// A list starts with each filled in as a plain request, which then writes only its id and its piece.
 pub(super) struct Chain<W> {
     requests: Vec<W>,
     /// The queue's limit on pieces, for each request.
     spans: Vec<Span>,
+    /// The last request that is not filled in that way, or null if all are. It dangles until there is room.
+    last_altered: *mut W,
+}
+
+impl<W> Default for Chain<W> {
+    fn default() -> Self {
+        Self { requests: Vec::new(), spans: Vec::new(), last_altered: ptr::dangling_mut() }
+    }
 }
 
 impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
     /// Starts a list.
     #[inline(always)]
     pub fn start_list(&mut self) -> Pending<'_, Q, W, D> {
-        if self.chain.requests.is_empty() {
-            self.allocate_chain();
+        if !self.chain.last_altered.is_null() {
+            self.prepare_chain();
         }
-        Pending { end: self.chain.requests.as_mut_ptr(), poster: self }
+        let (end, cursor) = (self.chain.requests.as_mut_ptr(), self.requests.cursor());
+        Pending { poster: self, end, cursor }
     }
 
     #[cold]
-    fn allocate_chain(&mut self) {
-        let config = self.requests.config();
-        self.chain.requests = vec![W::default(); config.depth];
-        self.chain.spans = vec![Span::default(); config.depth * config.max_pieces];
-        let first = self.chain.requests.as_mut_ptr();
-        for index in 0..config.depth {
+    #[inline(never)]
+    fn prepare_chain(&mut self) {
+        let (chain, config) = (&mut self.chain, self.requests.config());
+        let last = std::mem::replace(&mut chain.last_altered, null_mut());
+        let count = if chain.requests.is_empty() {
+            chain.requests = vec![W::default(); config.depth];
+            chain.spans = vec![Span::default(); config.depth * config.max_pieces];
+            config.depth
+        } else {
+            (last.addr() - chain.requests.as_ptr().addr()) / size_of::<W>() + 1
+        };
+        let first = chain.requests.as_mut_ptr();
+        for index in 0..count {
             // SAFETY: both are within the vector, or one past its end.
-            unsafe { (*first.add(index).cast::<Head>()).next = first.add(index + 1).cast() };
+            unsafe {
+                let entry = first.add(index);
+                (*entry).make_plain();
+                (*entry.cast::<Head>()).next = entry.add(1).cast();
+            }
         }
+    }
+
+    /// Has the next list fill in `entry` again. It must be the newest of a pending list.
+    #[inline(always)]
+    pub(super) fn mark_altered(&mut self, entry: *mut W) {
+        self.chain.last_altered = entry;
     }
 
     /// Copies pieces that the next `stage` would overwrite, and points `entry` at the copy.
@@ -52,6 +80,7 @@ impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
             ptr::copy_nonoverlapping(staged.spans, spans, staged.count);
             point(entry, &Staged { spans, ..staged });
         }
+        self.mark_altered(entry);
     }
 
     /// Takes the requests in `start..end` back, and gives them in order.
@@ -72,6 +101,17 @@ impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
         }
         withdrawn.reverse();
         withdrawn
+    }
+
+    /// Takes a whole list back.
+    ///
+    /// # Safety
+    ///
+    /// `end` must be the end of a list that is pending, and that is never used again.
+    pub(super) unsafe fn withdraw_list(&mut self, end: *mut W) -> Vec<(u64, Payload)> {
+        let first = self.chain.requests.as_mut_ptr();
+        // SAFETY: the list borrowed the poster, so these were staged last, and none was posted.
+        unsafe { self.withdraw(first, end) }
     }
 
     /// # Safety
@@ -105,49 +145,86 @@ pub(crate) struct Pending<'a, Q, W: WorkRequest, D: Discipline> {
     pub(super) poster: &'a mut Poster<Q, W, D>,
     /// The entry for the next request that is staged.
     pub(super) end: *mut W,
+    /// Ahead of the queue's own, until the list is submitted or takes the slow path.
+    pub(super) cursor: Cursor,
 }
 
-impl<Q, W: WorkRequest, D: Discipline> Pending<'_, Q, W, D> {
+impl<'a, Q, W: WorkRequest, D: Discipline> Pending<'a, Q, W, D> {
     #[inline(always)]
     pub fn len(&self) -> usize {
         (self.end.addr() - self.poster.chain.requests.as_ptr().addr()) / size_of::<W>()
     }
 
-    /// Empties the list, and gives where it began and ended.
     #[inline(always)]
-    fn take(&mut self) -> (*mut W, *mut W) {
-        let first = self.poster.chain.requests.as_mut_ptr();
-        (first, std::mem::replace(&mut self.end, first))
-    }
-
-    #[inline(always)]
-    pub fn submit(&mut self) -> Result<(), Unposted> {
-        let (first, end) = self.take();
+    pub fn submit(self) -> Result<(), Unposted> {
+        let (poster, end, cursor) = self.into_parts();
+        let first = poster.chain.requests.as_mut_ptr();
         if first == end {
             return Ok(());
         }
         let mut bad = null_mut();
         // SAFETY: each entry before `end` describes a staged request, and the last one ends the list.
         unsafe {
+            poster.requests.advance_to(cursor);
             let last = end.sub(1).cast::<Head>();
             (*last).next = null_mut();
-            let code = (self.poster.post)(self.poster.raw.get(), first, &mut bad);
+            let code = (poster.post)(poster.raw.get(), first, &mut bad);
             (*last).next = end.cast();
-            if code == 0 { Ok(()) } else { Err(self.poster.list_refusal(end, code, bad)) }
+            if code == 0 { Ok(()) } else { Err(poster.list_refusal(end, code, bad)) }
         }
     }
 
     #[inline(always)]
-    pub fn withdraw(&mut self) -> Vec<(u64, Payload)> {
-        let (first, end) = self.take();
-        // SAFETY: the list borrows the poster, so these were staged last, and none was posted.
-        if first == end { Vec::new() } else { unsafe { self.poster.withdraw(first, end) } }
+    pub fn withdraw(self) -> Vec<(u64, Payload)> {
+        let (poster, end, _) = self.into_parts();
+        // SAFETY: they were a list's.
+        unsafe { poster.withdraw_list(end) }
+    }
+
+    #[inline(always)]
+    fn into_parts(self) -> (&'a mut Poster<Q, W, D>, *mut W, Cursor) {
+        let list = ManuallyDrop::new(self);
+        // SAFETY: the list is never used again, so the borrow moves out of it.
+        (unsafe { ptr::read(&list.poster) }, list.end, list.cursor)
+    }
+
+    /// Has `stage` put a request that is not plain in the next entry.
+    ///
+    /// # Safety
+    ///
+    /// On success, `stage` must have staged one request and described it in the entry.
+    #[inline(always)]
+    pub(super) unsafe fn add_slowly<E>(
+        &mut self,
+        stage: impl FnOnce(&mut Poster<Q, W, D>, *mut W) -> Result<(), E>,
+    ) -> Result<(), E> {
+        // SAFETY: the list borrows the poster, so its cursor is current.
+        unsafe { self.poster.requests.advance_to(self.cursor) };
+        stage(self.poster, self.end)?;
+        (self.end, self.cursor) = (self.end.wrapping_add(1), self.poster.requests.cursor());
+        Ok(())
+    }
+
+    /// Puts a plain request in the next entry, and gives that.
+    ///
+    /// # Safety
+    ///
+    /// `staged` must have just been staged at the list's cursor, so that the chain has room too.
+    #[inline(always)]
+    pub(super) unsafe fn add_plain(&mut self, staged: &Staged) -> *mut W {
+        let (entry, head) = (self.end, self.end.cast::<Head>());
+        // SAFETY: passed on from the caller.
+        unsafe {
+            ((*head).id, (*head).spans) = (staged.id, staged.spans);
+            self.end = entry.add(1);
+        }
+        entry
     }
 }
 
 impl<Q, W: WorkRequest, D: Discipline> Drop for Pending<'_, Q, W, D> {
-    #[inline(always)]
     fn drop(&mut self) {
-        self.withdraw();
+        // SAFETY: they are this list's.
+        drop(unsafe { self.poster.withdraw_list(self.end) });
     }
 }

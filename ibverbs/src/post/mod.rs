@@ -38,9 +38,12 @@ pub(crate) struct Head {
 /// # Safety
 ///
 /// It must start with the fields of [`Head`].
-pub(crate) unsafe trait WorkRequest: Copy + Default {}
+pub(crate) unsafe trait WorkRequest: Copy + Default {
+    /// Fills in what every plain request has in common: one piece, and for a send no options.
+    fn make_plain(&mut self);
+}
 
-macro_rules! work_requests {
+macro_rules! assert_head {
     ($($type:ty),*) => {$(
         const _: () = {
             use std::mem::offset_of;
@@ -49,13 +52,28 @@ macro_rules! work_requests {
             assert!(offset_of!($type, sg_list) == offset_of!(Head, spans));
             assert!(offset_of!($type, num_sge) == offset_of!(Head, count));
         };
-
-        // SAFETY: asserted above.
-        unsafe impl WorkRequest for $type {}
     )*};
 }
 
-work_requests!(sys::ibv_send_wr, sys::ibv_recv_wr);
+assert_head!(sys::ibv_send_wr, sys::ibv_recv_wr);
+
+// SAFETY: asserted above.
+unsafe impl WorkRequest for sys::ibv_send_wr {
+    #[inline(always)]
+    fn make_plain(&mut self) {
+        self.num_sge = 1;
+        self.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
+        self.send_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+    }
+}
+
+// SAFETY: asserted above.
+unsafe impl WorkRequest for sys::ibv_recv_wr {
+    #[inline(always)]
+    fn make_plain(&mut self) {
+        self.num_sge = 1;
+    }
+}
 
 /// Points a request at what was staged.
 ///
@@ -94,13 +112,9 @@ unsafe impl<Q, W, D: Discipline> Send for Poster<Q, W, D> {}
 unsafe impl<Q, W, D: Discipline> Sync for Poster<Q, W, D> {}
 
 impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
-    fn new(
-        requests: WorkQueue<D>,
-        raw: Raw<Q>,
-        post: PostFn<Q, W>,
-        call: &'static str,
-        plain: W,
-    ) -> Self {
+    fn new(requests: WorkQueue<D>, raw: Raw<Q>, post: PostFn<Q, W>, call: &'static str) -> Self {
+        let mut plain = W::default();
+        plain.make_plain();
         Self { requests, plain, bad: null_mut(), raw, post, call, chain: Chain::default() }
     }
 

@@ -11,6 +11,12 @@ use crate::{Error, Operation, Refused, Result};
 
 pub(crate) type Receiver<Q, D> = Poster<Q, ibv_recv_wr, D>;
 
+/// It holds no anchor, and drop glue would keep it out of registers.
+#[inline(always)]
+fn plain(tag: u64) -> ManuallyDrop<Request> {
+    ManuallyDrop::new(Request::new(Operation::Receive, tag))
+}
+
 impl<Q, D: Discipline> Receiver<Q, D> {
     /// # Safety
     ///
@@ -21,14 +27,7 @@ impl<Q, D: Discipline> Receiver<Q, D> {
         post: PostFn<Q, ibv_recv_wr>,
         call: &'static str,
     ) -> Self {
-        Self::new(requests, raw, post, call, ibv_recv_wr { num_sge: 1, ..Default::default() })
-    }
-
-    #[inline(always)]
-    fn stage_plain<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<Staged, P> {
-        // It holds no anchor, and drop glue would keep it out of registers.
-        let mut request = ManuallyDrop::new(Request::new(Operation::Receive, tag));
-        self.requests.stage_plain(sink, &mut request)
+        Self::new(requests, raw, post, call)
     }
 
     fn stage<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<Staged, Refused<P>> {
@@ -42,7 +41,7 @@ impl<Q, D: Discipline> Receiver<Q, D> {
 
     #[inline(always)]
     pub fn receive<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
-        match self.stage_plain(sink, tag) {
+        match self.requests.stage_plain(sink, &mut plain(tag)) {
             // SAFETY: it was just staged, as a plain receive.
             Ok(staged) => unsafe { self.ring_plain(&staged) },
             Err(sink) => {
@@ -85,14 +84,31 @@ impl<Q, D: Discipline> Receiver<Q, D> {
 impl<Q, D: Discipline> Pending<'_, Q, ibv_recv_wr, D> {
     #[inline(always)]
     pub fn receive<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
-        // SAFETY: if the ledger has room, `end` is in the chain.
-        unsafe {
-            match self.poster.stage_plain(sink, tag) {
-                Ok(staged) => point(self.end, &staged),
-                Err(sink) => self.poster.enlist_slowly(self.end, sink, tag)?,
-            }
-            self.end = self.end.add(1);
+        match self.receive_plain(sink, tag) {
+            Ok(()) => Ok(()),
+            Err(sink) => self.receive_other(sink, tag),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn receive_plain<P: AnyOperand>(&mut self, sink: P, tag: u64) -> Result<(), P> {
+        // SAFETY: the list borrows the poster, so its cursor is current.
+        unsafe {
+            let staged =
+                self.poster.requests.stage_plain_at(&mut self.cursor, sink, &mut plain(tag))?;
+            self.add_plain(&staged);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn receive_other<P: AnyOperand>(
+        &mut self,
+        sink: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        // SAFETY: it is the list's end, where a request that is staged gets described.
+        unsafe { self.add_slowly(|poster, end| poster.enlist_slowly(end, sink, tag)) }?;
         Ok(())
     }
 }

@@ -66,7 +66,7 @@ fn open_sink<P: AnyOperand>(sink: P, domain: DomainId) -> Result<P, Refused<P>> 
     }
 }
 
-type SendPoster = Poster<sys::ibv_qp, ibv_send_wr, InOrder>;
+pub(super) type SendPoster = Poster<sys::ibv_qp, ibv_send_wr, InOrder>;
 pub(super) type PendingSends<'a> = Pending<'a, sys::ibv_qp, ibv_send_wr, InOrder>;
 
 pub(crate) struct Sender {
@@ -150,9 +150,7 @@ impl Sender {
         if limits.message < MAX_PLAIN_LEN {
             requests.forbid_plain();
         }
-        let (opcode, send_flags) = (sys::ibv_wr_opcode::IBV_WR_SEND, Flags::IBV_SEND_SIGNALED.0);
-        let plain = ibv_send_wr { num_sge: 1, opcode, send_flags, ..Default::default() };
-        let poster = Poster::new(requests, raw, post, "ibv_post_send", plain);
+        let poster = Poster::new(requests, raw, post, "ibv_post_send");
         Self { poster, limits, request: ibv_send_wr::default() }
     }
 
@@ -250,27 +248,40 @@ impl Sender {
 
 impl PendingSends<'_> {
     #[inline(always)]
-    pub(super) fn post<P: AnyOperand>(
+    pub(super) fn post_plain<P: AnyOperand>(
         &mut self,
         operand: P,
-        work: Work,
+        work: &Work,
         tag: u64,
         options: &SendOptions,
-        limits: &Limits,
-    ) -> Result<(), Refused<P>> {
-        // SAFETY: if the ledger has room, `end` is in the chain.
+    ) -> Result<(), P> {
+        let Some(mut request) = work.as_plain(tag, options).map(ManuallyDrop::new) else {
+            return Err(operand);
+        };
+        // SAFETY: the list borrows the poster, so its cursor is current.
         unsafe {
-            match self.poster.stage_plain(operand, &work, tag, options) {
-                Ok(staged) => {
-                    work.describe(&mut *self.end, &staged, options);
-                    point(self.end, &staged);
-                }
-                Err(operand) => {
-                    self.poster.enlist_slowly(self.end, operand, (work, *options), tag, limits)?;
-                }
+            let staged =
+                self.poster.requests.stage_plain_at(&mut self.cursor, operand, &mut request)?;
+            let entry = self.add_plain(&staged);
+            if !work.is_default_send(options) {
+                work.describe(&mut *entry, &staged, options);
+                self.poster.mark_altered(entry);
             }
-            self.end = self.end.add(1);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn post_other<P: AnyOperand>(
+        &mut self,
+        operand: P,
+        work: (Work, SendOptions),
+        tag: u64,
+        limits: &Limits,
+    ) -> Result<(), Refused<P>> {
+        // SAFETY: it is the list's end, where a request that is staged gets described.
+        unsafe {
+            self.add_slowly(|poster, end| poster.enlist_slowly(end, operand, work, tag, limits))
+        }
     }
 }

@@ -38,6 +38,12 @@ impl Work<'_> {
         is_plain.then(|| Request { remote_len, ..Request::new(operation, tag) })
     }
 
+    /// Whether a plain request is just what a send queue keeps filled in.
+    #[inline(always)]
+    pub(super) fn is_default_send(&self, options: &SendOptions) -> bool {
+        matches!(self, Self::Send) && options.flags == 0 && options.immediate.is_none()
+    }
+
     pub(super) fn check(
         &self,
         tag: u64,

@@ -38,12 +38,13 @@ fn a_forgotten_domain_keeps_its_context_open() {
 fn a_forgotten_batch_or_poll_frees_nothing() {
     let network = Network::manual(Profile::Strict);
     let [mut a, mut b] = network.pair();
+    b.receive(2);
+    deliver(&network, &mut a, b"x");
     let mut batch = a.qp.batch();
     batch.post_send(a.host.filled(b"never"), 1).unwrap();
     std::mem::forget(batch);
     a.qp.batch().submit().unwrap();
-    b.receive(2);
-    deliver(&network, &mut a, b"x");
+    assert_eq!(refusal(a.qp.post_send(a.host.empty(), 3)), ErrorKind::QueueFull);
     std::mem::forget(b.host.cq.poll().unwrap());
     for mut node in [a, b] {
         assert_eq!(node.host.pool.available(), BUFFERS - 1);

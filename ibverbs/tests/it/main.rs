@@ -42,8 +42,10 @@ macro_rules! on_network {
     };
 }
 
+mod batches;
 mod cm;
 mod compile_fail;
+mod cost;
 mod datagrams;
 mod descriptors;
 mod devices;

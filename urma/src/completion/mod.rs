@@ -109,6 +109,18 @@ impl CompletionQueue {
         unsafe { self.poller.poll(|records| self.reader.fetch(records)) }.map(Completions)
     }
 
+    /// Polls once, gives each completion to `each`, and says how many there were.
+    ///
+    /// It costs less than a loop over [`poll`](Self::poll). If `each` fails, the rest come first next
+    /// time.
+    #[inline(always)]
+    pub fn poll_each<E: From<Error>>(
+        &mut self,
+        each: impl FnMut(Completion) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        self.poll()?.0.each(each)
+    }
+
     /// Waits for completions, and gives none if `timeout` passes first. `None` waits without end.
     ///
     /// With events it sleeps. Without, it polls, ever more slowly.

@@ -1,33 +1,9 @@
 //! What a message costs, in things that can be counted.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use rdma_mock::Fabric;
 use urma::{Access, CompletionQueue, Jetty, ReceiveQueue};
 
 use crate::support::*;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-struct Counting;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.with(|count| count.set(count.get() + 1));
-        // SAFETY: the contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the contract is the same.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
 
 /// The allocations and C calls of a hundred warm messages and writes, to one of many jetties.
 fn cost(jetties: u32) -> (u64, u64) {
@@ -39,18 +15,17 @@ fn cost(jetties: u32) -> (u64, u64) {
     let crowd: Vec<_> = (0..jetties).map(|_| builder.build().unwrap()).collect();
     let target = a.import(&crowd[0].descriptor().unwrap());
     let (_memory, remote) = b.expose(&a, Access::REMOTE_WRITE);
-    let mut measure = || {
-        let (calls, allocations) = (fabric.counters().total_calls(), ALLOCATIONS.get());
+    let mut exchange = || {
         for _ in 0..100 {
             sender.post_send(&target, a.holding(b"x"), 0).unwrap();
             sender.post_write(&target, a.holding(b"x"), remote.slice(..).unwrap(), 0).unwrap();
             assert_eq!(a.cq.poll().unwrap().count(), 2);
             assert_eq!(b.cq.poll().unwrap().next().unwrap().connection(), crowd[0].id());
         }
-        (ALLOCATIONS.get() - allocations, fabric.counters().total_calls() - calls)
     };
-    measure();
-    measure()
+    exchange();
+    let before = fabric.counters().total_calls();
+    (allocation_counter::measure(exchange).count_total, fabric.counters().total_calls() - before)
 }
 
 #[test]

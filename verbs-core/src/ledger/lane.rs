@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::slot::{Contents, Slot, is_busy, slot_index};
+use super::slot::{Contents, FLAGS, Slot, is_busy, slot_index};
 use super::{QueueConfig, Room};
 use crate::ConnectionId;
 use crate::util::lock;
@@ -90,7 +90,7 @@ impl Ring {
             unsafe {
                 if recycled.is_none() {
                     desk.fresh += 1;
-                    (*slot).state.store(offset, Ordering::Relaxed);
+                    (*slot).state.store(offset | FLAGS, Ordering::Relaxed);
                     (*slot).peer = ConnectionId::NONE;
                     (&raw mut (*slot).keep).write([None, None]);
                 }
@@ -98,9 +98,9 @@ impl Ring {
                 if last.is_null() {
                     first = slot;
                 } else {
-                    (*last).next = slot;
+                    (*last).next.store(slot, Ordering::Relaxed);
                 }
-                (*slot).next = first;
+                (*slot).next.store(first, Ordering::Relaxed);
             }
             last = slot;
         }
@@ -112,7 +112,7 @@ impl Ring {
     fn slots(&self) -> impl Iterator<Item = (*mut Slot, u64)> {
         // SAFETY: the ring has `len` slots, linked in a circle, in a table that the room keeps alive.
         let slots = std::iter::successors(Some(self.first), |&slot| unsafe {
-            (!slot.is_null()).then(|| (*slot).next)
+            (!slot.is_null()).then(|| (*slot).next.load(Ordering::Relaxed))
         });
         // SAFETY: as above.
         slots.take(self.len).map(|slot| (slot, unsafe { (*slot).state.load(Ordering::Acquire) }))

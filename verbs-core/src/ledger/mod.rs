@@ -18,7 +18,9 @@
 //! lock, and a fabric should hold no lock of its own outside `fetch`.
 
 mod chores;
+mod completions;
 mod lane;
+mod plain;
 mod poller;
 mod queue;
 mod record;
@@ -39,8 +41,9 @@ use std::task::Waker;
 
 use chores::Task;
 pub use chores::{Chore, Signal, Until};
-pub use poller::{BATCH, Completions, Poller};
-pub use queue::{QueueConfig, WorkQueue};
+pub use completions::Completions;
+pub use poller::{BATCH, Poller};
+pub use queue::{Cursor, QueueConfig, WorkQueue};
 pub use record::{AnyOrder, Class, Discipline, Fetched, InOrder, Record};
 pub use request::{Anchor, Request, Staged};
 pub use routes::{Route, with_fresh_number};

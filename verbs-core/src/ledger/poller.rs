@@ -1,18 +1,18 @@
 //! The one reader of a completion queue.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::Duration;
-use std::{fmt, slice};
 
 use super::chores::{Agenda, Task};
 use super::routes::Routes;
 use super::settle::Clerk;
-use super::slot::Finder;
-use super::{Book, Chore, Fetched, InOrder, Ledger, Record, Signal, Until, WorkQueue};
+use super::shared::Hungry;
+use super::{Book, Chore, Completions, Fetched, InOrder, Ledger, Record, Signal, Until, WorkQueue};
 use crate::util::lock;
 use crate::wait::{Backoff, Deadline};
 use crate::{Completion, ConnectionId, Result};
@@ -30,9 +30,8 @@ const RECHECK: Duration = Duration::from_millis(1);
 /// request only when the device is done with it.
 pub struct Poller<R: Record> {
     clerk: Clerk<R>,
-    records: Box<[R; BATCH]>,
-    /// The backlog, the agenda or a hungry queue may need the slow path.
-    is_busy: bool,
+    /// The last is only ever a blank: see [`Completions`].
+    records: Box<[R; BATCH + 1]>,
     agenda: Agenda,
     nudge: Option<Box<dyn Fn() + Send + Sync>>,
     executor: Option<Box<dyn Fn(Chore) + Send + Sync>>,
@@ -46,18 +45,12 @@ impl<R: Record> Poller<R> {
             finder: book.table.finder(),
             backlog: VecDeque::new(),
             routes: Routes::default(),
-            hungry: Vec::new(),
+            hungry: Hungry::default(),
+            is_busy: false,
             book,
         };
         let records = Box::new(std::array::from_fn(|_| R::blank()));
-        Ok(Self {
-            clerk,
-            records,
-            is_busy: false,
-            agenda: Agenda::default(),
-            nudge: None,
-            executor: None,
-        })
+        Ok(Self { clerk, records, agenda: Agenda::default(), nudge: None, executor: None })
     }
 
     /// The ledger, for this completion queue's queues.
@@ -117,19 +110,21 @@ impl<R: Record> Poller<R> {
         &mut self,
         mut fetch: impl FnMut(&mut [R; BATCH]) -> Result<Fetched>,
     ) -> Result<Completions<'_, R>> {
-        let count = if self.is_busy || self.has_mail() {
+        let count = if self.clerk.is_busy || self.has_mail() {
             // SAFETY: passed on from the caller.
             unsafe { self.poll_slowly(fetch) }?;
             0
         } else {
-            fetch(&mut self.records)?.count.min(BATCH)
+            fetch(self.room())?.count.min(BATCH)
         };
-        Ok(Completions {
-            finder: self.clerk.finder,
-            records: self.records[..count].iter(),
-            clerk: &mut self.clerk,
-            is_busy: &mut self.is_busy,
-        })
+        // SAFETY: passed on from the caller, and a clerk that is not busy has no backlog.
+        Ok(unsafe { Completions::new(&mut self.clerk, &mut *self.records, count) })
+    }
+
+    #[inline(always)]
+    fn room(&mut self) -> &mut [R; BATCH] {
+        let [room @ .., _] = &mut *self.records;
+        room
     }
 
     #[cold]
@@ -162,13 +157,13 @@ impl<R: Record> Poller<R> {
         fetch: &mut dyn FnMut(&mut [R; BATCH]) -> Result<Fetched>,
     ) -> Result<Fetched> {
         let capacity = self.clerk.book.capacity;
-        self.is_busy = true;
+        self.clerk.is_busy = true;
         self.read_mail();
         if self.agenda.awaits_signal() {
             self.nudge.iter().for_each(|nudge| nudge());
             self.agenda.check_signals(capacity);
         }
-        let mut fetched = fetch(&mut self.records)?;
+        let mut fetched = fetch(self.room())?;
         fetched.count = fetched.count.min(BATCH);
         // SAFETY: passed on from the caller.
         unsafe { self.clerk.settle_all(&self.records[..fetched.count]) };
@@ -176,7 +171,7 @@ impl<R: Record> Poller<R> {
         while let Some(task) = self.agenda.pop_due() {
             self.carry_out(task);
         }
-        self.is_busy =
+        self.clerk.is_busy =
             self.has_backlog() || !self.agenda.is_empty() || !self.clerk.hungry.is_empty();
         Ok(fetched)
     }
@@ -225,7 +220,7 @@ impl<R: Record> Poller<R> {
     /// The device must be done with every request, and their records must have been read.
     pub unsafe fn cancel(&mut self, queue: &mut WorkQueue<InOrder>) {
         if let Some(ring) = queue.restart(&self.clerk.book) {
-            self.is_busy = true;
+            self.clerk.is_busy = true;
             // SAFETY: passed on from the caller, and the ring is of this ledger.
             unsafe { self.clerk.sweep(ring) };
         }
@@ -300,55 +295,5 @@ impl<R: Record> fmt::Debug for Poller<R> {
         f.debug_struct("Poller")
             .field("capacity", &self.clerk.book.capacity)
             .finish_non_exhaustive()
-    }
-}
-
-/// The completions of one poll.
-pub struct Completions<'a, R: Record> {
-    /// A copy of the clerk's, which can stay in registers.
-    finder: Finder,
-    records: slice::Iter<'a, R>,
-    clerk: &'a mut Clerk<R>,
-    is_busy: &'a mut bool,
-}
-
-impl<R: Record> Completions<'_, R> {
-    #[inline(always)]
-    fn settle_the_rest(&mut self) {
-        *self.is_busy = true;
-        // SAFETY: the caller of `poll` vouched for the records, and none of these was settled.
-        unsafe { self.clerk.settle_all(std::mem::take(&mut self.records).as_slice()) };
-    }
-}
-
-impl<R: Record> Iterator for Completions<'_, R> {
-    type Item = Completion<R::Details>;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Self::Item> {
-        if let Some(record) = self.records.as_slice().first() {
-            // SAFETY: the caller of `poll` vouched for the record.
-            if let Some(completion) = unsafe { self.clerk.settle_plain(self.finder, record) } {
-                self.records.next();
-                return Some(completion);
-            }
-            self.settle_the_rest();
-        }
-        self.clerk.backlog.pop_front()
-    }
-}
-
-impl<R: Record> Drop for Completions<'_, R> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if !self.records.as_slice().is_empty() {
-            self.settle_the_rest();
-        }
-    }
-}
-
-impl<R: Record> fmt::Debug for Completions<'_, R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Completions").finish_non_exhaustive()
     }
 }

@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering;
 use super::chores::Task;
 use super::lane::Ring;
 use super::request::Pieces;
-use super::slot::{GENERATION, NO_ID, PLAIN, Slot, is_busy, operation_bits};
+use super::slot::{GENERAL, NO_ID, Slot, is_busy, next_id};
 use super::{Book, Discipline, Request, Room, Staged, Until};
 use crate::memory::DomainId;
 use crate::payload::Operand;
-use crate::util::leak;
+use crate::util::{leak, unlikely};
 use crate::{ConnectionId, Error, ErrorKind, Operation, Payload, Refused};
 
 /// The shape of a [`WorkQueue`].
@@ -33,13 +33,20 @@ pub struct QueueConfig {
     pub routed: bool,
 }
 
+/// Where a [`WorkQueue`]'s next plain request goes. A batch stages through a copy, which can stay in
+/// registers.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursor {
+    slot: *mut Slot,
+    /// The domain while a plain request may be staged, and no domain otherwise.
+    gate: DomainId,
+}
+
 /// A send or receive queue's requests in flight.
 ///
 /// End it with [`retire`](Self::retire). If it is only dropped, what is in flight is leaked.
 pub struct WorkQueue<D> {
-    cursor: *mut Slot,
-    /// The domain while a plain request may be staged, and no domain otherwise.
-    gate: DomainId,
+    cursor: Cursor,
     /// `AnyOrder` only: the queue is full when `posted` reaches `limit` and no more have retired.
     posted: u64,
     limit: u64,
@@ -67,8 +74,7 @@ impl<D: Discipline> WorkQueue<D> {
     pub(super) fn new(room: Room, config: QueueConfig, flags: u64) -> Self {
         let ring = Ring::new(room, config.depth * D::SLOTS_PER_REQUEST, &config, D::IN_ORDER);
         let mut queue = Self {
-            cursor: ring.first,
-            gate: DomainId::NONE,
+            cursor: Cursor { slot: ring.first, gate: DomainId::NONE },
             posted: 0,
             limit: config.depth as u64,
             flags,
@@ -127,6 +133,42 @@ impl<D: Discipline> WorkQueue<D> {
         operand: P,
         request: &mut Request,
     ) -> Result<Staged, P> {
+        let mut cursor = self.cursor;
+        // SAFETY: the copy is fresh.
+        let staged = unsafe { self.stage_plain_at(&mut cursor, operand, request) }?;
+        self.cursor.slot = cursor.slot;
+        Ok(staged)
+    }
+
+    /// A copy of the cursor, for [`stage_plain_at`](Self::stage_plain_at).
+    #[inline(always)]
+    pub fn cursor(&self) -> Cursor {
+        self.cursor
+    }
+
+    /// Catches up with a copy of the cursor. Until then the queue may seem full, and only
+    /// [`withdraw`](Self::withdraw) works as usual.
+    ///
+    /// # Safety
+    ///
+    /// As for [`stage_plain_at`](Self::stage_plain_at).
+    #[inline(always)]
+    pub unsafe fn advance_to(&mut self, cursor: Cursor) {
+        self.cursor.slot = cursor.slot;
+    }
+
+    /// Like [`stage_plain`](Self::stage_plain), but moves `cursor` instead of the queue's own.
+    ///
+    /// # Safety
+    ///
+    /// `cursor` must be this queue's, and nothing else may have changed the queue since it was copied.
+    #[inline(always)]
+    pub unsafe fn stage_plain_at<P: Operand>(
+        &mut self,
+        cursor: &mut Cursor,
+        operand: P,
+        request: &mut Request,
+    ) -> Result<Staged, P> {
         let Some(header) = operand.lone_buffer().map(|buffer| buffer.as_raw().as_ptr()) else {
             return Err(operand);
         };
@@ -141,18 +183,20 @@ impl<D: Discipline> WorkQueue<D> {
                 _ => return Err(operand),
             };
             let len = (*span).len;
-            if (*header).domain != self.gate
+            if (*header).domain != cursor.gate
                 || !request.signalled
                 || ((D::IN_ORDER || request.operation == Operation::Receive) && !is_bare)
                 || len > request.max_len
                 || len as usize > request.remote_len
                 || request.max_pieces == 0
             {
+                unlikely();
                 return Err(operand);
             }
-            let slot = self.cursor;
+            let slot = cursor.slot;
             let state = (*slot).state.load(Ordering::Acquire);
             if is_busy(state) || !self.has_credit() {
+                unlikely();
                 return Err(operand);
             }
             std::mem::forget(operand);
@@ -160,7 +204,8 @@ impl<D: Discipline> WorkQueue<D> {
             if !D::IN_ORDER {
                 Slot::add_extras(slot, request);
             }
-            let id = self.publish(slot, state, PLAIN, request);
+            let id = self.publish(slot, state, 0, request);
+            cursor.slot = (*slot).next.load(Ordering::Relaxed);
             Ok(Staged {
                 id,
                 spans: span,
@@ -189,7 +234,7 @@ impl<D: Discipline> WorkQueue<D> {
         payload: Payload,
         mut request: Request,
     ) -> Result<Staged, (Error, Payload)> {
-        if operation_bits(request.operation) >> 3 != request.operation as u64 {
+        if request.operation as u8 > Operation::Receive as u8 {
             return Err((Error::invalid("post", "that operation cannot be posted"), payload));
         }
         let len = match self.pieces.gather(&payload, &request, self.config.domain) {
@@ -208,7 +253,8 @@ impl<D: Discipline> WorkQueue<D> {
             (*slot).payload = MaybeUninit::new(payload);
             Slot::add_extras(slot, &mut request);
             ((*slot).previous, (*slot).run, (*slot).len) = (self.previous, self.run, len);
-            self.publish(slot, state, 0, &request)
+            self.cursor.slot = (*slot).next.load(Ordering::Relaxed);
+            self.publish(slot, state, GENERAL, &request)
         };
         if signalled {
             self.link(NO_ID, 0)
@@ -228,16 +274,16 @@ impl<D: Discipline> WorkQueue<D> {
 
     /// # Safety
     ///
-    /// `slot` must be a free slot of the ring, in `state`, and filled as `plain` says.
+    /// `slot` must be a free slot of the ring, in `state`, and filled as `general` says.
     #[inline(always)]
     unsafe fn publish(
         &mut self,
         slot: *mut Slot,
         state: u64,
-        plain: u64,
+        general: u64,
         request: &Request,
     ) -> u64 {
-        let mut id = state.wrapping_add(GENERATION + plain + operation_bits(request.operation));
+        let mut id = next_id(state, request.operation, general);
         if !D::IN_ORDER {
             id |= self.flags;
             self.posted += 1;
@@ -245,7 +291,6 @@ impl<D: Discipline> WorkQueue<D> {
         // SAFETY: passed on from the caller.
         unsafe {
             (*slot).tag = request.tag;
-            self.cursor = (*slot).next;
             (*slot).state.store(id, Ordering::Release);
         }
         id
@@ -266,10 +311,12 @@ impl<D: Discipline> WorkQueue<D> {
         if self.stuck || !self.has_credit() {
             return None;
         }
-        let mut slot = self.cursor;
+        let mut slot = self.cursor.slot;
         for _ in 0..if D::IN_ORDER { slots.min(1) } else { slots } {
             // SAFETY: the ring is not empty, so the cursor and all that follow it are its slots.
-            let (state, next) = unsafe { ((*slot).state.load(Ordering::Acquire), (*slot).next) };
+            let (state, next) = unsafe {
+                ((*slot).state.load(Ordering::Acquire), (*slot).next.load(Ordering::Relaxed))
+            };
             if !is_busy(state) {
                 return Some((slot, state));
             }
@@ -296,7 +343,7 @@ impl<D: Discipline> WorkQueue<D> {
     fn link(&mut self, previous: u64, run: u32) {
         (self.previous, self.run) = (previous, run);
         let is_open = run == 0 && !self.stuck && self.allows_plain;
-        self.gate = if is_open { self.config.domain } else { DomainId::NONE };
+        self.cursor.gate = if is_open { self.config.domain } else { DomainId::NONE };
     }
 
     /// Takes a staged request back, and gives its tag and payload.
@@ -313,7 +360,7 @@ impl<D: Discipline> WorkQueue<D> {
         let contents = unsafe { Slot::take(slot, id, D::IN_ORDER) };
         // SAFETY: the slot was just emptied.
         unsafe { Slot::free(slot, id) };
-        self.cursor = slot;
+        self.cursor.slot = slot;
         self.posted -= u64::from(!D::IN_ORDER);
         self.link(contents.previous, contents.run);
         (contents.tag, contents.payload)
@@ -351,7 +398,8 @@ impl<D: Discipline> WorkQueue<D> {
 
     /// If the queue is of `book`, forgets its history and gives its ring, oldest request first.
     pub(super) fn restart(&mut self, book: &Arc<Book>) -> Option<&Ring> {
-        self.ring.as_mut().filter(|ring| Arc::ptr_eq(&ring.room.book, book))?.first = self.cursor;
+        self.ring.as_mut().filter(|ring| Arc::ptr_eq(&ring.room.book, book))?.first =
+            self.cursor.slot;
         self.stuck = false;
         self.link(NO_ID, 0);
         self.ring.as_ref().inspect(|ring| ring.lane.failed.store(false, Ordering::Relaxed))
@@ -369,7 +417,7 @@ impl<D: Discipline> WorkQueue<D> {
             return Vec::new();
         };
         // The oldest request comes first from here.
-        ring.first = self.cursor;
+        ring.first = self.cursor.slot;
         let book = ring.room.book.clone();
         match book.send(Until::Drained, Task::Sweep(ring)) {
             Err(Task::Sweep(ring)) => {

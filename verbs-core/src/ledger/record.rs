@@ -56,9 +56,18 @@ pub trait Record: Send + Sync + Sized + 'static {
     /// Whether an unsignalled request always gets a record when it fails. If not, it counts as a
     /// success only while nothing on its queue has failed.
     const REPORTS_EVERY_FAILURE: bool;
+    /// Whether [`id`](Self::id) may be read before [`class`](Self::class): it has no markers and
+    /// nothing unsolicited.
+    const ALWAYS_HAS_ID: bool = false;
 
-    /// A record for the device to overwrite.
+    /// A record for the device to overwrite. It must name no request.
     fn blank() -> Self;
+
+    /// Makes it name no request. Its other fields may stay.
+    #[inline(always)]
+    fn erase(&mut self) {
+        *self = Self::blank();
+    }
 
     /// What it reports.
     fn class(&self) -> Class;
@@ -68,6 +77,13 @@ pub trait Record: Send + Sync + Sized + 'static {
 
     /// For a successful receive, how many bytes were placed in its payload.
     fn received(&self) -> u32;
+
+    /// As [`received`](Self::received), if the receive succeeded in the usual way. `None` is always
+    /// right, and only slower.
+    #[inline(always)]
+    fn received_plainly(&self) -> Option<u32> {
+        (self.class() == Class::Succeeded).then(|| self.received())
+    }
 
     /// The number of the [`Route`](super::Route) that it belongs to, if it has one.
     fn number(&self) -> Option<u32>;

@@ -1,20 +1,16 @@
 //! Turning records into completions.
 
 use std::collections::VecDeque;
-use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
 
 use super::lane::{Counter, Ring};
 use super::routes::Routes;
-use super::shared::Attachment;
-use super::slot::{
-    Contents, Finder, NO_ID, PLAIN, RAW, RECEIVE, SHARED, Slot, WRITE, operation_of,
-};
+use super::shared::Hungry;
+use super::slot::{Contents, Finder, GENERAL, NO_ID, RAW, RECEIVE, SHARED, Slot, operation_of};
 use super::{Book, Class, Discipline, Record, Signal};
 use crate::completion::{Carried, Details, Outcome};
-use crate::util::unlikely;
-use crate::{Buffer, Completion, ConnectionId, Operation, Payload};
+use crate::{Completion, ConnectionId, Operation, Payload};
 
 /// The part of a poller that reads records.
 pub(super) struct Clerk<R: Record> {
@@ -22,80 +18,14 @@ pub(super) struct Clerk<R: Record> {
     /// Completions that the user has not seen yet, oldest first.
     pub backlog: VecDeque<Completion<R::Details>>,
     pub routes: Routes,
-    /// Shared receive queues that have lost receives since they were last full.
-    pub hungry: Vec<Weak<Attachment>>,
+    pub hungry: Hungry,
+    /// The backlog, the agenda or a hungry queue may need the slow path.
+    pub is_busy: bool,
     pub book: Arc<Book>,
 }
 
 impl<R: Record> Clerk<R> {
-    const IN_ORDER: bool = <R::Discipline as Discipline>::IN_ORDER;
-
-    /// The fast path: a plain request that succeeded. Anything else is left for `settle`.
-    ///
-    /// # Safety
-    ///
-    /// `finder` must be `self.finder`, and the record must be true.
-    #[inline(always)]
-    pub unsafe fn settle_plain(
-        &self,
-        finder: Finder,
-        record: &R,
-    ) -> Option<Completion<R::Details>> {
-        if record.class() != Class::Succeeded {
-            unlikely();
-            return None;
-        }
-        let id = record.id();
-        // SAFETY: the book keeps the table alive. A busy slot whose record has come is the poller's,
-        // with its buffer, and its lane lives until the slot is free.
-        unsafe {
-            let slot = finder.plain_slot(id)?;
-            let (header, lane) = ((*slot).buffer, (*slot).lane);
-            let owner = (*lane).owner;
-            let mut connection = match Self::IN_ORDER {
-                true => owner,
-                false if record.peer().is_some() => record.peer()?,
-                false if (*lane).routed => match record.connection() {
-                    Some(connection) => connection,
-                    None => self.routes.get(record.number()?)?.connection,
-                },
-                false => owner,
-            };
-            let (len, operation) = if id & RECEIVE != 0 {
-                let len = record.received();
-                if len > (*header).whole.len {
-                    unlikely();
-                    return None;
-                }
-                (*header).filled.len = len;
-                (len, Operation::Receive)
-            } else {
-                let is_write = id & WRITE != 0;
-                ((*header).filled.len, if is_write { Operation::Write } else { Operation::Send })
-            };
-            let tag = (*slot).tag;
-            if Self::IN_ORDER {
-                Slot::free(slot, id);
-            } else if id & RECEIVE != 0 {
-                // A plain receive has no extras.
-                (*lane).retired.add_one();
-                Slot::free(slot, id);
-            } else {
-                let (peer, first, second) = Slot::take_extras(slot);
-                if peer != ConnectionId::NONE && !(*lane).routed {
-                    connection = peer;
-                }
-                (*lane).retired.add_one();
-                Slot::free(slot, id);
-                drop(first);
-                drop(second);
-            }
-            let details = record.details(operation);
-            let buffer = Buffer::from_raw(NonNull::new_unchecked(header));
-            let (payload, outcome) = (Carried::new(Payload::Buffer(buffer)), Outcome::Success);
-            Some(Completion { payload, tag, owner, connection, len, operation, outcome, details })
-        }
-    }
+    pub const IN_ORDER: bool = <R::Discipline as Discipline>::IN_ORDER;
 
     /// Adds what the records prove to the backlog, then refills the shared queues that they drew on.
     ///
@@ -108,11 +38,16 @@ impl<R: Record> Clerk<R> {
             // SAFETY: passed on from the caller.
             unsafe { self.settle(record) };
         }
-        self.hungry.retain(|shared| shared.upgrade().is_some_and(|shared| !shared.queue.refill()));
+        self.hungry.refill();
     }
 
+    /// Adds what one record proves to the backlog.
+    ///
+    /// # Safety
+    ///
+    /// The record must be true.
     #[inline(always)]
-    unsafe fn settle(&mut self, record: &R) {
+    pub unsafe fn settle(&mut self, record: &R) {
         let succeeded = match record.class() {
             Class::Succeeded => true,
             Class::Failed => false,
@@ -133,9 +68,7 @@ impl<R: Record> Clerk<R> {
                 let Some(route) = self.routes.find(&self.book, record.number()) else { return };
                 let Some(shared) = &route.shared else { return };
                 let Some(slot) = shared.finder.busy_slot(id) else { return };
-                if !self.hungry.iter().any(|known| known.as_ptr() == Arc::as_ptr(shared)) {
-                    self.hungry.push(Arc::downgrade(shared));
-                }
+                self.hungry.add(shared);
                 (vacate(slot, id, Some(&*shared.retired)), route.connection, route.connection)
             } else {
                 let Some(slot) = self.finder.busy_slot(id) else { return };
@@ -144,7 +77,7 @@ impl<R: Record> Clerk<R> {
                 if !succeeded {
                     (*lane).failed.store(true, Ordering::Relaxed);
                 }
-                if id & PLAIN == 0 && (*slot).previous != NO_ID {
+                if id & GENERAL != 0 && (*slot).previous != NO_ID {
                     self.settle_unsignalled(slot);
                 }
                 let held =

@@ -4,7 +4,8 @@
 //! queue with one completion queue needs none of this: it is an ordinary, routed queue.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use super::lane::{Counter, Lane};
 use super::slot::{Finder, SHARED};
@@ -19,6 +20,11 @@ pub trait SharedQueue: Send + Sync + 'static {
 
     /// Called by a poller that has taken some of its receives. Gives `false` to be called again soon.
     fn refill(&self) -> bool;
+
+    /// Whether [`refill`](Self::refill) ever does anything, the same on every call.
+    fn refills(&self) -> bool {
+        true
+    }
 }
 
 /// The pollers' side of a shared receive queue.
@@ -50,6 +56,8 @@ pub(super) struct Attachment {
     pub queue: Arc<dyn SharedQueue>,
     pub finder: Finder,
     pub retired: Arc<Counter>,
+    /// It refills, and is not yet among the poller's hungry queues. Only the poller uses it.
+    pub is_fed: AtomicBool,
     /// Keeps `finder` valid, whatever `queue` answers later.
     _table: Arc<Book>,
     _room: Room,
@@ -57,7 +65,7 @@ pub(super) struct Attachment {
 
 impl Attachment {
     pub fn find_or_make(book: &Arc<Book>, queue: &Arc<dyn SharedQueue>) -> Result<Arc<Self>> {
-        let slots = queue.slots();
+        let (slots, refills) = (queue.slots(), queue.refills());
         let key = Arc::as_ptr(&slots.book).addr();
         let mut desk = lock(&book.desk);
         desk.attachments.retain(|(_, attachment)| attachment.strong_count() > 0);
@@ -70,6 +78,7 @@ impl Attachment {
             queue: queue.clone(),
             finder: slots.book.table.finder(),
             retired: slots.lane.retired.claim(),
+            is_fed: AtomicBool::new(refills),
             _table: slots.book.clone(),
             _room: room,
         });
@@ -81,5 +90,40 @@ impl Attachment {
 impl Drop for Attachment {
     fn drop(&mut self) {
         self.retired.release();
+    }
+}
+
+/// The shared receive queues that have lost receives to one poller since they were last full.
+#[derive(Default)]
+pub(super) struct Hungry(Vec<Weak<Attachment>>);
+
+impl Hungry {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Notes that a receive was taken from `shared`.
+    #[inline(always)]
+    pub fn add(&mut self, shared: &Arc<Attachment>) {
+        if shared.is_fed.load(Ordering::Relaxed) {
+            self.push(shared);
+        }
+    }
+
+    #[cold]
+    fn push(&mut self, shared: &Arc<Attachment>) {
+        shared.is_fed.store(false, Ordering::Relaxed);
+        self.0.push(Arc::downgrade(shared));
+    }
+
+    pub fn refill(&mut self) {
+        self.0.retain(|shared| {
+            shared.upgrade().is_some_and(|shared| {
+                let is_full = shared.queue.refill();
+                shared.is_fed.store(is_full, Ordering::Relaxed);
+                !is_full
+            })
+        });
     }
 }

@@ -3,19 +3,20 @@
 //! | Bits of an id | Meaning |
 //! |---|---|
 //! | 0 | not ours: a raw request |
-//! | 1 | plain: one buffer, signalled, after no unsignalled request |
+//! | 1 | a receive |
 //! | 2 | in a shared receive queue's own table |
-//! | 3..7 | the operation, never zero |
+//! | 3 | general, as against plain: one buffer, signalled, after no unsignalled request |
+//! | 4..7 | the operation, if it is not a receive |
 //! | 7..30 | the slot's byte offset in its table |
 //! | 30..64 | the generation |
 //!
-//! A busy slot's `state` is its request's id. A free slot's is the last id without its low seven
-//! bits. The poster owns a free slot and the poller a busy one, and each hands it over with a
+//! A busy slot's `state` is its request's id. A free slot's is the last id with its low seven bits
+//! set. The poster owns a free slot and the poller a busy one, and each hands it over with a
 //! release store of `state`, so neither needs a lock or a read-modify-write.
 
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use super::lane::Lane;
 use super::{Anchor, Request};
@@ -24,14 +25,14 @@ use crate::util::unlikely;
 use crate::{Buffer, ConnectionId, Operation, Pages, Payload, Result};
 
 pub(super) const RAW: u64 = 1;
-pub(super) const PLAIN: u64 = 2;
+pub(super) const RECEIVE: u64 = 2;
 pub(super) const SHARED: u64 = 4;
-pub(super) const RECEIVE: u64 = operation_bits(Operation::Receive);
+pub(super) const GENERAL: u64 = 8;
 /// Among plain requests, only a write has this bit.
 pub(super) const WRITE: u64 = operation_bits(Operation::Write);
-pub(super) const GENERATION: u64 = 1 << 30;
-const OPERATION: u64 = 0x78;
-const FLAGS: u64 = 0x7f;
+const OPERATION: u64 = 0x70;
+pub(super) const FLAGS: u64 = 0x7f;
+const GENERATION: u64 = 1 << 30;
 
 /// An id that names no request.
 pub const NO_ID: u64 = 0;
@@ -48,14 +49,23 @@ pub const fn slot_index(id: u64) -> usize {
 }
 
 #[inline(always)]
-pub(super) const fn operation_bits(operation: Operation) -> u64 {
-    (operation as u64) << 3 & OPERATION
+const fn operation_bits(operation: Operation) -> u64 {
+    match operation {
+        Operation::Receive => RECEIVE,
+        other => (other as u64) << 4 & OPERATION,
+    }
+}
+
+/// The id of the next request in a slot whose `state` is free.
+#[inline(always)]
+pub(super) fn next_id(state: u64, operation: Operation, flags: u64) -> u64 {
+    state.wrapping_add(GENERATION - FLAGS + operation_bits(operation) + flags)
 }
 
 /// The operation of a staged request.
 #[inline(always)]
 pub(super) fn operation_of(id: u64) -> Operation {
-    match (id & OPERATION) >> 3 {
+    match (id & OPERATION) >> 4 {
         1 => Operation::Send,
         2 => Operation::Write,
         3 => Operation::Read,
@@ -69,7 +79,7 @@ pub(super) fn operation_of(id: u64) -> Operation {
 
 #[inline(always)]
 pub(super) fn is_busy(state: u64) -> bool {
-    state & FLAGS != 0
+    state & RAW == 0
 }
 
 /// Reached only through raw pointers, field by field, because its fields have different owners.
@@ -77,7 +87,7 @@ pub(super) fn is_busy(state: u64) -> bool {
 pub(super) struct Slot {
     pub state: AtomicU64,
     /// `next` and `lane` are fixed while a queue has the slot.
-    pub next: *mut Slot,
+    pub next: AtomicPtr<Slot>,
     pub lane: *const Lane,
     pub tag: u64,
     /// A plain request's payload.
@@ -94,6 +104,7 @@ pub(super) struct Slot {
 }
 
 const _: () = assert!(size_of::<Slot>() as u64 == FLAGS + 1);
+const _: () = assert!(offset_of!(Slot, next) as u64 == GENERAL);
 
 /// What a slot held.
 pub(super) struct Contents {
@@ -153,12 +164,12 @@ impl Slot {
     pub unsafe fn take(slot: *mut Self, id: u64, in_order: bool) -> Contents {
         // SAFETY: the id's flags and the discipline say which fields staging has set.
         unsafe {
-            let (peer, first, second) = match id & PLAIN != 0 && in_order {
+            let (peer, first, second) = match id & GENERAL == 0 && in_order {
                 true => (ConnectionId::NONE, None, None),
                 false => Self::take_extras(slot),
             };
             let keep = [first, second];
-            let (payload, previous, run, len) = if id & PLAIN != 0 {
+            let (payload, previous, run, len) = if id & GENERAL == 0 {
                 let buffer = Buffer::from_raw(NonNull::new_unchecked((*slot).buffer));
                 let len = buffer.len() as u32;
                 (Payload::Buffer(buffer), NO_ID, 0, len)
@@ -177,7 +188,7 @@ impl Slot {
     #[inline(always)]
     pub unsafe fn free(slot: *mut Self, id: u64) {
         // SAFETY: the slot is in a live table.
-        unsafe { (*slot).state.store(id & !FLAGS, Ordering::Release) }
+        unsafe { (*slot).state.store(id | FLAGS, Ordering::Release) }
     }
 }
 
@@ -190,6 +201,7 @@ pub(super) struct Table {
 #[derive(Clone, Copy)]
 pub(super) struct Finder {
     base: *mut Slot,
+    /// The bits of a slot's offset, and [`GENERAL`].
     mask: u64,
 }
 
@@ -200,7 +212,11 @@ unsafe impl Sync for Finder {}
 
 impl Table {
     pub fn new(slots: usize) -> Result<Self> {
-        Ok(Self { pages: Pages::new(slots.next_power_of_two() * size_of::<Slot>())? })
+        let table = Self { pages: Pages::new(slots.next_power_of_two() * size_of::<Slot>())? };
+        // An unused slot's state is zero, which is also an id that leads to the first slot.
+        // SAFETY: the table is new.
+        unsafe { Slot::free(table.finder().base, NO_ID) };
+        Ok(table)
     }
 
     pub fn len(&self) -> usize {
@@ -208,7 +224,7 @@ impl Table {
     }
 
     pub fn finder(&self) -> Finder {
-        let mask = (self.pages.size() - size_of::<Slot>()) as u64;
+        let mask = (self.pages.size() - size_of::<Slot>()) as u64 | GENERAL;
         Finder { base: self.pages.start().as_ptr().cast(), mask }
     }
 }
@@ -217,27 +233,27 @@ impl Finder {
     /// Some slot of the table, whatever `id` is.
     #[inline(always)]
     pub fn slot(self, id: u64) -> *mut Slot {
-        self.base.wrapping_byte_add((id & self.mask) as usize)
+        self.base.wrapping_byte_add((id & self.mask & !GENERAL) as usize)
     }
 
     /// The slot that holds request `id`, if it is in flight and plain.
+    ///
+    /// One comparison shows both. Any other state has the [`GENERAL`] bit, and an id with that bit
+    /// leads to the slot's `next`, which is aligned and so never has it.
     ///
     /// # Safety
     ///
     /// The table must be alive.
     #[inline(always)]
     pub unsafe fn plain_slot(self, id: u64) -> Option<*mut Slot> {
-        if id & PLAIN == 0 {
+        let offset = (id & self.mask) as usize;
+        let word = self.base.wrapping_byte_add(offset).cast::<AtomicU64>();
+        // SAFETY: the mask leads to a slot's `state` or `next`, both atomic and always valid.
+        if unsafe { (*word).load(Ordering::Acquire) } != id {
             unlikely();
             return None;
         }
-        let slot = in_register(self.slot(id));
-        // SAFETY: the mask keeps the slot within the table, and `state` is always valid.
-        if unsafe { (*slot).state.load(Ordering::Acquire) } != id {
-            unlikely();
-            return None;
-        }
-        Some(slot)
+        Some(self.base.wrapping_byte_add(opaque(offset)))
     }
 
     /// The slot that holds request `id`, if it is in flight.
@@ -253,13 +269,13 @@ impl Finder {
     }
 }
 
-/// Has the compiler keep an address, instead of adding it up again for each field.
+/// Hides that an address was added up before. The compiler then folds the sum into each access, instead
+/// of spending an instruction and a register on it.
 #[inline(always)]
-#[allow(clippy::pointers_in_nomem_asm_block)]
-fn in_register(mut slot: *mut Slot) -> *mut Slot {
+fn opaque(mut offset: usize) -> usize {
     // SAFETY: the block is empty.
     unsafe {
-        std::arch::asm!("/* {0} */", inout(reg) slot, options(pure, nomem, nostack, preserves_flags))
+        std::arch::asm!("/* {0} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags))
     };
-    slot
+    offset
 }

@@ -442,3 +442,5 @@ fn posting_and_polling_on_two_threads_loses_nothing() {
     check::<InOrder>();
     check::<AnyOrder>();
 }
+
+mod fast_path;

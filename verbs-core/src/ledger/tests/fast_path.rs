@@ -1,0 +1,134 @@
+//! Where the fast path hands over to the slow one, and back.
+
+use super::*;
+use crate::BufferStack;
+
+impl<D: Discipline> Rig<D> {
+    /// Posts a request, and has it succeed if it is signalled.
+    fn run<Q: Discipline>(&self, queue: &mut WorkQueue<Q>, request: Request) -> u64 {
+        let staged = self.post(queue, request).unwrap();
+        if staged.signalled {
+            self.record(Class::Succeeded, staged.id, 0, 0);
+        }
+        staged.id
+    }
+
+    /// The tags that `each` gives until one is `last`, and its result.
+    fn tags_until(&mut self, last: u64) -> (Vec<u64>, Result<usize, ()>) {
+        let mut tags = Vec::new();
+        let result = self.completions().each(|done| {
+            tags.push(done.tag());
+            if done.tag() == last { Err(()) } else { Ok(()) }
+        });
+        (tags, result)
+    }
+}
+
+fn read(tag: u64) -> Request {
+    Request { remote_len: 3, ..Request::new(Operation::Read, tag) }
+}
+
+#[test]
+fn no_flags_or_nearby_slot_make_an_id_that_frees_anything() {
+    fn check<D: Discipline>() {
+        let mut rig = Rig::<D>::new(8, 4);
+        let mut queue = rig.queue();
+        let old = rig.run(&mut queue, send(0));
+        assert_eq!(rig.outcomes(), [(0, None)]);
+        let live = [send(1), receive(2), read(3)].map(|it| rig.post(&mut queue, it).unwrap().id);
+        let ids = [NO_ID, old].into_iter().chain(live);
+        // Every even pattern of the flags, in 32 slots. An odd id is a raw request's.
+        for id in ids.flat_map(|id| (0..1 << 12).step_by(2).map(move |bits| id ^ bits)) {
+            if !live.contains(&id) {
+                rig.record(Class::Succeeded, id, 0, 0);
+                assert_eq!(rig.outcomes(), [], "{id:#x}");
+            }
+        }
+        assert_eq!((rig.lent(), queue.in_flight()), (3, 3));
+        retire(queue);
+    }
+    check::<InOrder>();
+    check::<AnyOrder>();
+}
+
+#[test]
+fn a_raw_id_that_equals_a_free_slots_state_frees_nothing() {
+    let mut rig = Rig::<InOrder>::new(1, 1);
+    let mut queue = rig.queue();
+    let old = rig.run(&mut queue, send(0));
+    let held = rig.poll();
+    for id in [old | 0x7f, old | 0x77] {
+        rig.record(Class::Succeeded, id, 0, 0);
+    }
+    let seen: Vec<_> =
+        rig.poll().iter().map(|it| (it.operation(), it.buffer().is_some())).collect();
+    assert_eq!((seen, held.len()), (vec![(Operation::Raw, false); 2], 1));
+}
+
+#[test]
+fn plain_and_other_requests_keep_their_order_wherever_a_poll_stops() {
+    for last in 0..=8 {
+        let mut rig = Rig::<InOrder>::new(16, 16);
+        let mut queue = rig.queue();
+        let requests = [send, read, send, unsignalled, unsignalled, send, send, read];
+        for (tag, request) in (0..).zip(requests) {
+            rig.run(&mut queue, request(tag));
+            rig.record(Class::Succeeded, NO_ID, 0, 0);
+        }
+        let (mut tags, result) = rig.tags_until(last);
+        assert_eq!(result, if last < 8 { Err(()) } else { Ok(8) });
+        let (rest, result) = rig.tags_until(8);
+        assert_eq!(result, Ok(rest.len()));
+        tags.extend(rest);
+        assert_eq!((tags, rig.lent()), ((0..8).collect(), 0));
+    }
+}
+
+#[test]
+fn a_short_poll_does_not_replay_the_records_of_a_full_one() {
+    let mut rig = Rig::<InOrder>::new(BATCH, BATCH);
+    let mut queue = rig.queue();
+    (0..BATCH as u64).for_each(|tag| rig.record(Class::Succeeded, raw_id(tag), 0, 0));
+    assert_eq!(rig.tags_until(u64::MAX).1, Ok(BATCH));
+    for count in [BATCH, 1, 0] {
+        (0..count as u64).for_each(|tag| _ = rig.run(&mut queue, send(tag)));
+        let mut completions = rig.completions();
+        assert_eq!(completions.by_ref().count(), count);
+        assert!(completions.next().is_none());
+    }
+}
+
+#[test]
+fn a_shared_receive_is_checked_as_any_other_and_refilled_once_a_poll() {
+    let mut rig = Rig::<InOrder>::new(4, 4);
+    let (slots, mut queue) = SharedSlots::new(rig.config).unwrap();
+    let shared = Arc::new(Shared(slots, AtomicUsize::new(0)));
+    let ledger = rig.poller.ledger();
+    let route = ledger.open_route(9, rig.config.owner, Some(shared.clone())).unwrap();
+    for round in 1..=2 {
+        for reported in [16, 17, 2] {
+            let id = rig.post(&mut queue, receive(0)).unwrap().id;
+            (0..2).for_each(|_| rig.record(Class::Succeeded, id, reported, 9));
+        }
+        let seen = rig.poll().into_iter().map(|it| (it.is_ok(), it.into_buffer().unwrap().len()));
+        assert_eq!(seen.collect::<Vec<_>>(), [(true, 16), (false, 0), (true, 2)]);
+        assert_eq!((shared.1.load(Ordering::Relaxed), queue.in_flight()), (round, 0));
+    }
+    drop(route);
+}
+
+#[test]
+fn a_stack_keeps_buffers_as_they_are_and_returns_them_to_their_pools() {
+    let (left, right) = (Rig::<InOrder>::new(1, 1), Rig::<InOrder>::new(1, 1));
+    let sources = [(&left, &b"a"[..]), (&right, b"bc"), (&left, b"def")];
+    let mut stack: BufferStack =
+        sources.iter().map(|(rig, bytes)| rig.pool.take_copy(bytes).unwrap()).collect();
+    assert_eq!((stack.len(), left.lent(), right.lent()), (3, 2, 1));
+    // The link is where a frozen buffer counts its shares.
+    let frozen = stack.pop().unwrap().freeze();
+    assert_eq!(&*frozen.clone(), b"def");
+    stack.push(frozen.try_into_buffer().unwrap());
+    assert_eq!([(); 2].map(|()| stack.pop().unwrap().to_vec()), [&b"def"[..], b"bc"]);
+    drop(stack);
+    assert_eq!((left.lent(), right.lent(), BufferStack::new().pop().is_none()), (0, 0, true));
+}
