@@ -13,11 +13,12 @@ const RECORD_LEN: usize = 48;
 const EXTENSION_OFFSET: usize = RECORD_LEN + size_of::<u32>();
 /// The members of a bonding device.
 const PATHS: usize = 2;
+const BLOB_WORDS: usize = (EXTENSION_OFFSET + SEGMENT_EXTENSION_LEN).div_ceil(8);
 
 struct Blob;
 
 impl Object for Blob {
-    type C = [u64; (EXTENSION_OFFSET + SEGMENT_EXTENSION_LEN).div_ceil(8)];
+    type C = [u64; BLOB_WORDS];
     const KIND: &'static str = "descriptor";
 }
 
@@ -28,7 +29,7 @@ unsafe fn export<T>(
     record: T,
     extension: &[u8],
 ) -> (*mut T, u32) {
-    let start = state.adopt(device, &[], [0; _], Blob).c().cast::<u8>();
+    let start = state.adopt(device, &[], [0; BLOB_WORDS], Blob).c().cast::<u8>();
     start.cast::<T>().write(record);
     start.add(RECORD_LEN).cast::<u32>().write(extension.len() as u32);
     start.add(EXTENSION_OFFSET).copy_from(extension.as_ptr(), extension.len());
