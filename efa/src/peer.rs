@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use efa_sys::*;
-use verbs_core::provider::{Connection, Until};
+use verbs_core::provider::{Connection, Until, warn};
 
 use crate::completion::QueueCore;
 use crate::device::Provider;
@@ -165,7 +165,7 @@ impl Drop for PeerCore {
             self.queue.ledger.defer(Until::Drained, || {});
         }
         if let Err(error) = removed {
-            log::warn!("a peer stays in its address vector: {error}");
+            warn(format_args!("a peer stays in its address vector: {error}"));
         }
     }
 }

@@ -92,7 +92,7 @@ impl Fabric {
     ///
     /// # Panics
     ///
-    /// If the fault names a device or port that the fabric lacks.
+    /// If the fault names a device or port that the fabric lacks, or would pass for a success.
     #[track_caller]
     pub fn inject(&self, fault: Fault) -> Injection {
         match self.engine.with(|state| state.inject(fault)) {

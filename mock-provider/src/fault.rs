@@ -72,7 +72,7 @@ impl Fault {
         Self::lasting(Effect::SlowCall(name.to_owned(), time))
     }
 
-    /// A request on a send queue ends with `status` and is not carried out, once. Its queue fails
+    /// A request on a send queue fails with `status` and is not carried out, once. Its queue fails
     /// as it would after a real error. `complete-send=remote-access`
     pub fn complete_send(status: Status) -> Self {
         Self::once(Effect::CompleteSend(status))
@@ -169,7 +169,7 @@ impl Fault {
         self.times(u64::MAX)
     }
 
-    /// The error of a failed call or a refused post. `errno=ENOMEM` or `errno=12`
+    /// The error of a failed call or a refused post, which must be positive. `errno=ENOMEM` or `errno=12`
     pub fn errno(mut self, errno: i32) -> Self {
         self.errno = Some(errno);
         self

@@ -1,7 +1,8 @@
 //! Small helpers with no home of their own.
 
-use std::fmt::Display;
+use std::fmt::{Arguments, Display};
 use std::ops::{Bound, Range, RangeBounds, RangeInclusive};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::{Error, ErrorKind, Result};
@@ -19,9 +20,16 @@ pub fn unlikely() {}
 /// Keeps `what` for ever, with a warning, because a device may still use it.
 #[cold]
 pub fn leak<T>(what: T, name: &str, reason: &dyn Display) {
-    // Forgotten first: a logger may panic.
     std::mem::forget(what);
-    log::warn!("leaking {name}, which the device may still use: {reason}");
+    warn(format_args!("leaking {name}, which the device may still use: {reason}"));
+}
+
+/// Logs a warning, and never unwinds: its callers are halfway through teardown, and a logger is the
+/// user's code.
+#[cold]
+pub fn warn(message: Arguments<'_>) {
+    // The panic hook has reported it, and dropping its payload could panic again.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| log::warn!("{message}"))));
 }
 
 /// Resolves `range` within `0..len`.

@@ -65,6 +65,12 @@ fn destroys(call: &str) -> bool {
 
 impl State {
     pub fn inject(&mut self, fault: Fault) -> Result<usize, String> {
+        // A library that reported success and did nothing would make safe wrappers free live memory.
+        if let Some(errno @ ..=0) = fault.errno {
+            return Err(format!("errno {errno} is no error"));
+        } else if matches!(fault.effect, Effect::CompleteSend(Status::Success | Status::Raw(0))) {
+            return Err("a request that is not carried out cannot succeed".to_owned());
+        }
         let (devices, port) = match fault.effect {
             Effect::Port { device, port, .. } => ([Some(device), None], port),
             Effect::Partition(one, other) => ([Some(one), Some(other)], 1),

@@ -67,10 +67,11 @@ impl Enlisting<'_> {
     unsafe fn withdraw(&mut self, first: usize) -> Vec<(u64, Payload)> {
         let Sender { chain, requests, .. } = &mut *self.0;
         let len = chain.len();
-        // SAFETY: they are in the chain, and are taken back newest first.
+        // First, so that nothing is withdrawn a second time if this unwinds.
+        chain.clear();
+        // SAFETY: the chain still has their frames, and they are taken back newest first.
         let withdraw = |index| unsafe { requests.withdraw((*chain.request(index)).user_ctx) };
         let mut withdrawn: Vec<_> = (first..len).rev().map(withdraw).collect();
-        self.0.chain.clear();
         withdrawn.reverse();
         withdrawn
     }

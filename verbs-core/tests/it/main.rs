@@ -67,3 +67,4 @@ mod on_urma;
 mod on_verbs;
 mod shared;
 mod support;
+mod unwinding;

@@ -281,3 +281,14 @@ fn a_fault_on_what_does_not_exist_is_refused() {
     assert_eq!(error(Fault::peer_dies(2)), "the fabric has no device 2");
     assert_eq!(error(Fault::port_down(0, 0)), "device 0 has no port 0");
 }
+
+#[test]
+fn a_fault_that_would_pass_for_a_success_is_refused() {
+    let error = |fault| Fabric::builder().fault(fault).try_build().unwrap_err().to_string();
+    assert_eq!(error(Fault::fail_call("ibv_dereg_mr").errno(0)), "errno 0 is no error");
+    assert_eq!(error(Fault::fail_call("fi_cq_readfrom").errno(-1)), "errno -1 is no error");
+    assert_eq!(error("refuse,errno=0".parse().unwrap()), "errno 0 is no error");
+    for status in [Status::Success, Status::Raw(0)] {
+        assert!(error(Fault::complete_send(status)).ends_with("cannot succeed"));
+    }
+}

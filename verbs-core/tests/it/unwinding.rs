@@ -1,0 +1,110 @@
+//! A user's code that panics in the middle of the crates' own teardown.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
+
+use rdma_mock::Profile;
+
+use crate::support::*;
+
+thread_local! {
+    static IS_BROKEN: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Logger;
+
+impl log::Log for Logger {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, _: &log::Record<'_>) {
+        assert!(!IS_BROKEN.replace(false), "the logger fails");
+    }
+
+    fn flush(&self) {}
+}
+
+/// Runs `action`, which must log, with a logger that panics once. Says whether the panic got out.
+fn with_a_broken_logger(action: impl FnOnce()) -> bool {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        log::set_logger(&Logger).unwrap();
+        log::set_max_level(log::LevelFilter::Warn);
+    });
+    IS_BROKEN.set(true);
+    let has_unwound = catch_unwind(AssertUnwindSafe(action)).is_err();
+    assert!(!IS_BROKEN.replace(false), "nothing was logged");
+    has_unwound
+}
+
+#[test]
+fn a_panicking_logger_frees_nothing_that_an_unclosed_endpoint_reaches() {
+    let mock = Mock::builder().profile(Profile::Efa).build();
+    let domain = efa::Discovery::new().library(&mock.efa()).first().unwrap().open().unwrap();
+    let cq = efa::CompletionQueue::new(&domain, 8).unwrap();
+    let endpoint = efa::Endpoint::builder(&cq).build().unwrap();
+    let memory = ExposedMemory::new(&domain, SIZE, Access::REMOTE_WRITE).unwrap();
+    let pending = memory.revoke().unwrap_err();
+
+    mock.inject(Fault::fail_call("fi_close"));
+    let has_unwound = with_a_broken_logger(|| drop(endpoint));
+    assert_eq!(pending.retry().unwrap_err().error().kind(), ErrorKind::Busy);
+    assert!(!has_unwound);
+    mock.take_leaks();
+}
+
+#[test]
+fn a_panicking_logger_withdraws_nothing_that_a_batch_has_posted() {
+    let mock = Mock::builder().profile(Profile::Udma).manual().build();
+    let context = urma::Device::first_in(&mock.urma()).unwrap().open().unwrap();
+    let pool = Pool::new(&context, 2, SIZE).unwrap();
+    let mut cq = urma::CompletionQueue::new(&context, 1024).unwrap();
+    let mut jetty = urma::Jetty::builder(&cq).build().unwrap();
+    let descriptor = jetty.descriptor().unwrap();
+
+    // Each request has the last handle to its target, so withdrawing it unimports that.
+    let mut batch = jetty.batch();
+    for tag in 0..2 {
+        let target = context.import_target(&descriptor).unwrap();
+        batch.post_send(&target, pool.take_copy(b"x").unwrap(), tag).unwrap();
+    }
+    mock.inject(Fault::refuse_posts().nth(2));
+    mock.inject(Fault::fail_call("urma_unimport_jetty"));
+    let has_unwound = with_a_broken_logger(|| drop(batch.submit()));
+    assert_eq!((pool.available(), jetty.sends_in_flight(), has_unwound), (1, 1, false));
+    assert_eq!(jetty.close([&mut cq]).unwrap().len(), 1);
+    mock.take_leaks();
+}
+
+struct Owner(#[allow(dead_code)] verbs_core::Pages);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        std::panic::resume_unwind(Box::new("the owner fails"));
+    }
+}
+
+#[test]
+fn a_panicking_owner_frees_no_other_requests_memory() {
+    let mock = Mock::builder().manual().build();
+    let context = ibverbs::Device::first_in(&mock.verbs()).unwrap().open().unwrap();
+    let domain = ibverbs::ProtectionDomain::new(&context).unwrap();
+    let pool = Pool::new(&domain, 2, SIZE).unwrap();
+    let mut cq = ibverbs::CompletionQueue::new(&context, 1024).unwrap();
+    let mut qp = ibverbs::QueuePair::builder(&domain, &cq).build().unwrap();
+    let mut pages = verbs_core::Pages::new(SIZE).unwrap();
+    // SAFETY: the owner has the pages, and never refers to their bytes.
+    let foreign = unsafe { ibverbs::ForeignMemory::host(pages.as_mut_ptr(), SIZE, Owner(pages)) };
+    let memory = ExposedMemory::register(&[&domain], foreign, Access::LOCAL).unwrap();
+
+    qp.post_recv(pool.take().unwrap(), 0).unwrap();
+    let mut batch = qp.batch();
+    batch.post_recv(memory.range(..).unwrap(), 1).unwrap();
+    batch.post_recv(pool.take().unwrap(), 2).unwrap();
+    drop(memory);
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(batch))).is_err());
+    assert_eq!((pool.available(), qp.recvs_in_flight()), (1, 1));
+    assert_eq!(qp.close([&mut cq]).unwrap().len(), 1);
+}
