@@ -109,6 +109,13 @@ impl Cq {
         self.entries.front().map(|entry| &entry.0)
     }
 
+    /// Whether a successful completion needs nothing but a place.
+    #[inline]
+    fn just_queues(&self) -> bool {
+        self.len() < self.config.capacity as usize
+            && !(self.is_armed() || self.broken || self.config.timestamps)
+    }
+
     pub fn is_armed(&self) -> bool {
         self.armed != Armed::No
     }
@@ -129,7 +136,7 @@ impl State {
 
     /// Starts a poll call: lets the fabric move. Then take entries with [`pop`](Self::pop). It gives
     /// `EOVERFLOW` once an overrun has broken the queue and its entries are gone.
-    #[inline]
+    #[inline(always)]
     pub fn begin_poll(&mut self, id: CqId) -> Result<()> {
         self.before_poll(id);
         let cq = &self.cqs[id];
@@ -143,7 +150,7 @@ impl State {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, id: CqId) -> Option<Completion> {
         let (completion, mut release) = self.cqs[id].entries.pop_front()?;
         if let Some(work) = &mut release.watched
@@ -169,7 +176,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, queue: QueueId, release: Release) {
         if release.send_slots > 0
             && let Some(queue) = self.queues.get_mut(queue)
@@ -211,8 +218,21 @@ impl State {
         self.complete(id, completion, Release::default());
     }
 
-    #[inline]
-    pub(super) fn complete(&mut self, id: CqId, mut completion: Completion, release: Release) {
+    #[inline(always)]
+    pub(super) fn complete(&mut self, id: CqId, completion: Completion, release: Release) {
+        let is_plain =
+            completion.status == Status::Success && !self.has_faults() && !self.is_tracing();
+        match self.cqs.get_mut(id) {
+            Some(cq) if is_plain && cq.just_queues() => {
+                cq.entries.push_back((completion, release));
+                self.counters.completions += 1;
+            }
+            _ => self.complete_in_full(id, completion, release),
+        }
+    }
+
+    #[inline(never)]
+    fn complete_in_full(&mut self, id: CqId, mut completion: Completion, release: Release) {
         let Some(cq) = self.cqs.get(id).filter(|cq| !cq.broken) else {
             return self.release(completion.queue, release);
         };

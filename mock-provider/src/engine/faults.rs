@@ -187,12 +187,13 @@ impl State {
     }
 
     /// What a query of the port shows.
+    #[inline(always)]
     pub fn port_is_active(&self, device: usize, port: u8) -> bool {
         let state = self.devices.get(device).filter(|state| !state.fatal);
         state.and_then(|state| state.ports_up.get(usize::from(port).wrapping_sub(1))) == Some(&true)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn port_is_up(&self, device: u16, port: u8) -> bool {
         self.port_is_active(device.into(), port) && !self.devices[usize::from(device)].offline
     }

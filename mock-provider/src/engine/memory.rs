@@ -187,7 +187,7 @@ impl Memory {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn local(&self, domain: Domain, sge: &Sge, write: bool) -> Option<Span> {
         let need = if write { Access::LOCAL_WRITE } else { Access::NONE };
         let region = self.region(sge.key)?;
@@ -196,14 +196,14 @@ impl Memory {
     }
 
     /// Looks up a request's buffers into its `spans`, and tells whether all are valid.
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&self, work: &mut Work, write: bool) -> bool {
         work.spans.clear();
         self.resolve_more(work, write)
     }
 
     /// As [`resolve`](Self::resolve), after the spans that are there.
-    #[inline]
+    #[inline(always)]
     pub fn resolve_more(&self, work: &mut Work, write: bool) -> bool {
         for sge in &work.sges {
             match self.local(work.domain, sge, write) {

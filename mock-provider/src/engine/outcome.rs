@@ -88,9 +88,7 @@ impl State {
     /// Takes the first stalled request that passes `test`.
     fn unstall(&mut self, id: QueueId, test: impl Fn(&Work) -> bool) -> Option<Box<Work>> {
         let queue = self.queues.get_mut(id).filter(|queue| queue.state() != QueueState::Error)?;
-        let work = queue.stalled.remove(queue.stalled.iter().position(|work| test(work))?);
-        self.kick(id);
-        work
+        queue.stalled.remove(queue.stalled.iter().position(|work| test(work))?)
     }
 
     fn send_again(&mut self, id: QueueId, work: Box<Work>) {
@@ -98,6 +96,7 @@ impl State {
         let waiting = &mut self.queues[id].waiting;
         waiting
             .insert(usize::from(waiting.front().is_some_and(|next| next.progress.sent > 0)), work);
+        self.kick(id);
     }
 
     pub(super) fn on_retry_timer(&mut self, id: QueueId, attempt: u32) {
@@ -111,7 +110,8 @@ impl State {
                 .count
                 .is_some_and(|count| work.progress.timeouts >= count)
             {
-                return self.conclude(id, work, Status::RetryExceeded);
+                self.conclude(id, work, Status::RetryExceeded);
+                return self.kick(id);
             }
             work.progress.timeouts = work.progress.timeouts.saturating_add(1);
         }
@@ -210,7 +210,7 @@ impl State {
     }
 
     /// Queues a request's completion, if it gets one. One that has not concluded is flushed.
-    #[inline]
+    #[inline(always)]
     fn finish_send(&mut self, id: QueueId, mut work: Box<Work>) -> Status {
         let mut status = work.progress.status.unwrap_or(Status::Flushed);
         if status == Status::Success && work.progress.bounced {

@@ -42,6 +42,8 @@ impl Packet {
     pub const RELIABLE: u8 = 32;
     /// On a link: its bytes follow the 16 of a multicast group.
     pub const GROUP: u8 = 64;
+    /// On a link: it is short, and several before it are unanswered.
+    pub const STREAMING: u8 = 128;
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0

@@ -222,8 +222,8 @@ pub(crate) struct Queue {
     /// With `completes_in_order`: every request up to this sequence number has completed.
     retired: u32,
     pub(super) attempt: u32,
-    /// The last link that it sent on.
-    pub(super) link: LinkId,
+    /// The last queue of another process that it sent to, and the way there.
+    pub(super) last_sent: (LinkId, Address),
     /// An event to raise once it has nothing left to do.
     pub(super) owed_event: Option<EventKind>,
     pub(super) arrivals: Vec<Arrival>,
@@ -342,7 +342,7 @@ impl State {
             sequence: 0,
             retired: 0,
             attempt: self.schedule.next_attempt(),
-            link: LinkId::default(),
+            last_sent: Default::default(),
             owed_event: None,
             arrivals: Vec::new(),
             established: false,
@@ -488,13 +488,18 @@ impl State {
         self.counters.sends_posted += 1;
         self.memory.count_users(&work.sges, 1);
         self.watch(&mut work);
-        self.queues[id].waiting.push_back(work);
+        self.submit(id, work);
     }
 
     /// Rings the doorbell: the queue will look for work, or in `Error` for something to flush.
     #[inline]
     pub fn kick(&mut self, id: QueueId) {
-        if !std::mem::replace(&mut self.queues[id].scheduled, true) {
+        let queue = &mut self.queues[id];
+        let has_work = !queue.waiting.is_empty()
+            || queue.flying.front().is_some_and(|work| work.is_concluded())
+            || matches!(queue.state, QueueState::Error | QueueState::SendError)
+            || queue.owed_event.is_some();
+        if has_work && !std::mem::replace(&mut queue.scheduled, true) {
             self.schedule.push(Task::Queue(id));
         }
     }

@@ -100,7 +100,8 @@ impl ReceiveQueue {
     }
 }
 
-fn matches(work: &Work, packet: &Packet) -> bool {
+#[inline]
+pub(super) fn matches(work: &Work, packet: &Packet) -> bool {
     let wanted = &work.request;
     wanted.tagged == packet.has(Packet::TAGGED)
         && (!wanted.tagged || (wanted.tag ^ packet.address) & !work.ignore == 0)
@@ -251,7 +252,7 @@ impl State {
     }
 
     /// Takes the first receive that matches a message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_receive(&mut self, id: ReceiveId, packet: &Packet) -> Option<Box<Work>> {
         let queue = self.receives.get_mut(id)?;
         let mut work = if matches(queue.posted.front()?, packet) {
@@ -288,7 +289,7 @@ impl State {
     }
 
     /// Queues the completion of an arrival, which consumed `work` if that is some.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_receive(
         &mut self,
         id: QueueId,

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use super::link::LinkId;
 use super::memory::{RemoteAccess, Target};
 use super::packet::{Packet, Payload, Verdict};
-use super::receive::{Unexpected, Waiter};
+use super::receive::{Unexpected, Waiter, matches};
 use super::request::Work;
 use super::schedule::Task;
 use super::span::{self, Span};
@@ -52,6 +52,43 @@ impl State {
             Ok(id) => id,
             Err(verdict) => return verdict,
         };
+        if packet.op == Op::Send && self.take_whole_message(id, packet, payload) {
+            // It may have overrun the completion queue.
+            let failed = self.queues[id].state() == QueueState::Error;
+            return if failed { Verdict::Silence } else { Verdict::Accepted };
+        }
+        self.respond_in_full(id, packet, payload)
+    }
+
+    /// The usual case, in short: a message in one packet, which fits the next receive. Otherwise
+    /// nothing is done, and it gives false.
+    #[inline(always)]
+    fn take_whole_message(&mut self, id: QueueId, packet: &Packet, payload: Payload) -> bool {
+        let queue = &self.queues[id];
+        let is_plain = packet.length == packet.total
+            && packet.total <= queue.config.mtu
+            && !packet.has(Packet::INVALIDATE)
+            && queue.state() == QueueState::Ready
+            && queue.arrivals.is_empty()
+            && !self.has_faults();
+        let receives = queue.config.receives;
+        let next = self.receives.get_mut(receives).and_then(|queue| queue.posted.front_mut());
+        let fits = |work: &mut Work| {
+            matches(work, packet) && work.length >= packet.total && self.memory.resolve(work, true)
+        };
+        if !(is_plain && next.is_some_and(|work| fits(work))) {
+            return false;
+        }
+        let Some(work) = self.take_receive(receives, packet) else { return false };
+        span::copy(payload.spans, payload.offset, &work.spans, 0, packet.length as usize);
+        self.checker.note_placement(&work.spans);
+        self.counters.bytes += u64::from(packet.length);
+        self.finish_receive(id, Some(work), Some(packet), Status::Success);
+        true
+    }
+
+    #[inline(never)]
+    fn respond_in_full(&mut self, id: QueueId, packet: &Packet, payload: Payload) -> Verdict {
         let queue = &mut self.queues[id];
         if queue.state() == QueueState::Receiving
             && !std::mem::replace(&mut queue.established, true)
@@ -83,7 +120,7 @@ impl State {
     }
 
     /// The queue that answers a packet.
-    #[inline]
+    #[inline(always)]
     fn addressee(&self, packet: &Packet) -> Result<QueueId, Verdict> {
         let found = self.find_queue(packet.to.number).map(|id| (id, &self.queues[id]));
         let found = found.filter(|(_, queue)| {

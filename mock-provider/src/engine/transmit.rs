@@ -71,9 +71,7 @@ impl State {
         let route = work.request.route.or(queue.config.peer).unwrap_or(nowhere);
         if queue.is_pipelining() {
             if self.may_follow(queue, &mut work, route.to) {
-                work.progress.attempt = queue.attempt;
-                let (packet, link) = (queue.packet(&work, route), queue.link);
-                return self.send_there(id, link, work, packet);
+                return self.follow(id, work, route);
             }
             self.queues[id].waiting.push_front(work);
             return false;
@@ -102,7 +100,7 @@ impl State {
             if work.request.group.is_none()
                 && let Some(link) = self.link_to(route.to.number)
             {
-                self.queues[id].link = link;
+                self.queues[id].last_sent = (link, route.to);
                 return self.send_there(id, link, work, packet);
             }
             self.send_here(id, work, packet);
@@ -110,20 +108,50 @@ impl State {
         true
     }
 
-    /// Whether a request may go before those ahead of it are answered. It must be sure to take the
-    /// same link, since any other fate would overtake them. If so, its `spans` are ready.
-    #[inline]
+    /// Queues a new request. On an immediate fabric, one for another process may leave right away.
+    #[inline(always)]
+    pub(super) fn submit(&mut self, id: QueueId, mut work: Box<Work>) {
+        let queue = &self.queues[id];
+        if self.network.is_open(queue.last_sent.0)
+            && self.is_immediate()
+            && queue.state() == QueueState::Ready
+            && (queue.waiting.is_empty() && queue.stalled.is_empty() && !queue.halted)
+            && (!work.request.fence && queue.config.may_fetch)
+            && let Some(route) = work.request.route.or(queue.config.peer)
+            && self.may_follow(queue, &mut work, route.to)
+        {
+            self.follow(id, work, route);
+        } else {
+            self.queues[id].waiting.push_back(work);
+        }
+    }
+
+    /// Sends a packet that [`may_follow`](Self::may_follow), and tells whether there was room.
+    #[inline(always)]
+    fn follow(&mut self, id: QueueId, mut work: Box<Work>, route: Route) -> bool {
+        let queue = &self.queues[id];
+        let pipelined = queue.config.ordered && queue.config.reliable;
+        work.progress.attempt =
+            if pipelined { queue.attempt } else { self.schedule.next_attempt() };
+        let (packet, link) = (queue.packet(&work, route), queue.last_sent.0);
+        self.send_there(id, link, work, packet)
+    }
+
+    /// Whether a request is sure to take the link that the last one took. Only then may it go before
+    /// those ahead of it are answered, which any other fate would overtake. Its `spans` are ready.
+    #[inline(always)]
     fn may_follow(&self, queue: &Queue, work: &mut Work, to: Address) -> bool {
         let op = work.request.op;
-        queue.flying.back().map(|last| (last.progress.to, last.progress.attempt))
-            == Some((to, queue.attempt))
+        let is_current = |last: &Work| last.progress.attempt == queue.attempt;
+        queue.last_sent.1 == to
+            && (!queue.is_pipelining() || queue.flying.back().is_some_and(|last| is_current(last)))
             && (matches!(op, Op::Send | Op::Write) || op.fetches())
             && work.request.outcome.is_none()
             && work.request.group.is_none()
             && work.progress.not_before.is_none()
             && !queue.dead
             && self.port_is_up(queue.config.device, queue.config.port)
-            && !self.may_lose_packets()
+            && !(self.has_faults() && self.may_lose_packets())
             && self.find_bytes(work)
     }
 

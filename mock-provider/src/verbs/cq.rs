@@ -136,14 +136,15 @@ pub(super) unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, to: *mut ibv_
     count.unwrap_or_else(|error| -error)
 }
 
-fn code(model: Model, completion: &Completion) -> Code {
-    let is_receive = completion.is_receive();
-    match completion.status {
+#[cold]
+fn code(model: Model, status: Status, op: Op) -> Code {
+    let is_receive = matches!(op, Op::Receive | Op::ReceiveWrite);
+    match status {
         Status::LocalLength | Status::LocalProtection if model == Model::Rxe && is_receive => {
             Code::IBV_WC_LOC_QP_OP_ERR
         }
         Status::LocalProtection | Status::LocalOperation
-            if model == Model::Rxe && !is_receive && !completion.op.fetches() =>
+            if model == Model::Rxe && !is_receive && !op.fetches() =>
         {
             Code::IBV_WC_WR_FLUSH_ERR
         }
@@ -169,25 +170,30 @@ fn code(model: Model, completion: &Completion) -> Code {
 }
 
 /// A record whose every field is invalid.
+#[inline(always)]
 fn blank(state: &mut State) -> ibv_wc {
+    if state.is_hostile() { garbage(state) } else { ibv_wc::default() }
+}
+
+#[inline(never)]
+fn garbage(state: &mut State) -> ibv_wc {
     let mut wc = ibv_wc::default();
-    if state.is_hostile() {
-        let [one, two, three] = [(); 3].map(|()| state.garbage());
-        // Plausible values mislead better than wild ones.
-        wc.opcode = Opcode([0, 1, 2, 128, 129, one as u32][(three % 6) as usize]);
-        (wc.byte_len, wc.__bindgen_anon_1.imm_data) = (one as u32, (one >> 32) as u32);
-        (wc.src_qp, wc.wc_flags) = (two as u32, (two >> 32) as u32);
-        (wc.pkey_index, wc.slid, wc.sl) =
-            ((three >> 16) as u16, (three >> 32) as u16, (three >> 48) as u8);
-    }
+    let [one, two, three] = [(); 3].map(|()| state.garbage());
+    // Plausible values mislead better than wild ones.
+    wc.opcode = Opcode([0, 1, 2, 128, 129, one as u32][(three % 6) as usize]);
+    (wc.byte_len, wc.__bindgen_anon_1.imm_data) = (one as u32, (one >> 32) as u32);
+    (wc.src_qp, wc.wc_flags) = (two as u32, (two >> 32) as u32);
+    (wc.pkey_index, wc.slid, wc.sl) =
+        ((three >> 16) as u16, (three >> 32) as u16, (three >> 48) as u8);
     wc
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn translate(state: &mut State, model: Model, completion: &Completion) -> ibv_wc {
     let mut wc = blank(state);
-    (wc.wr_id, wc.status, wc.qp_num) = (completion.id, code(model, completion), completion.number);
+    (wc.wr_id, wc.qp_num) = (completion.id, completion.number);
     if completion.status != Status::Success {
+        wc.status = code(model, completion.status, completion.op);
         return wc;
     }
     wc.wc_flags = 0;

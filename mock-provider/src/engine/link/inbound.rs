@@ -21,11 +21,12 @@ pub(super) struct Inbound {
     /// Requests to tell of a receive, as soon as there is room.
     ready: VecDeque<Waiter>,
     wrote: bool,
+    is_streaming: bool,
 }
 
 impl Link {
     /// Whether a packet comes after a refused one.
-    #[inline]
+    #[inline(always)]
     fn ignores(&mut self, packet: &Packet) -> bool {
         let refused = &mut self.inbound.refused;
         if refused.is_empty() {
@@ -38,14 +39,14 @@ impl Link {
         ignored
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, reply: Reply, bytes: Span) {
         let fill = |to| span::copy(&[bytes], 0, &[to], 0, bytes.length);
         self.channel.writer.push(&reply.encode(), bytes.length as u32, fill);
         self.inbound.wrote = true;
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_done(&mut self) {
         if let Some(reply) = self.inbound.done.take() {
             self.write(reply, Span::EMPTY);
@@ -53,7 +54,7 @@ impl Link {
     }
 
     /// Answers a reliable packet, and tells whether that is the end of it.
-    #[inline]
+    #[inline(always)]
     fn reply(&mut self, packet: &Packet, verdict: Verdict) -> bool {
         let same =
             |done: Reply| (done.number, done.attempt) == (packet.from.number, packet.attempt);
@@ -87,7 +88,7 @@ impl Link {
     }
 
     /// Writes what is owed, and lets the requester know.
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         self.write_done();
         while let Some(&Waiter { from, sequence, .. }) = self.inbound.ready.front()
@@ -107,7 +108,9 @@ impl State {
     /// Carries out a batch of requests, and tells whether it was a full one.
     pub(super) fn take_requests(&mut self, id: LinkId) -> bool {
         let (mut records, mut bytes) = BATCH;
-        self.network.links[id].wanted = None;
+        let link = &mut self.network.links[id];
+        link.wanted = None;
+        link.channel.writer.expect_to_write();
         self.network.serving = Some(id);
         while records > 0
             && bytes > 0
@@ -116,12 +119,16 @@ impl State {
             (records, bytes) = (records - 1, bytes.saturating_sub(moved as usize));
         }
         self.network.serving = None;
-        self.network.links[id].flush();
-        records == 0 || bytes == 0
+        let (link, is_full) = (&mut self.network.links[id], records == 0 || bytes == 0);
+        link.flush();
+        if link.inbound.is_streaming && !is_full && self.schedule.armed == 0 {
+            link.pace.let_requests_gather();
+        }
+        is_full
     }
 
     /// Gives the number of bytes that it moved, if there was a request and room to answer it.
-    #[inline]
+    #[inline(always)]
     fn take_request(&mut self, id: LinkId) -> Option<u32> {
         let link = &mut self.network.links[id];
         if !link.channel.reader.has_record() {
@@ -136,6 +143,7 @@ impl State {
             return None;
         };
         packet.link = Some(id);
+        link.inbound.is_streaming = packet.has(Packet::STREAMING);
         let mut answer = 0;
         if packet.op == Op::Read {
             // Each part checks the key afresh, so a deregistration stops the rest.
@@ -157,7 +165,7 @@ impl State {
         Some(packet.length + answer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn respond_to_foreign(&mut self, packet: &Packet, bytes: Span) -> Verdict {
         if packet.has(Packet::GROUP) {
             let mut group = [0; 16];

@@ -16,6 +16,7 @@ mod folder;
 pub(super) mod fork;
 mod inbound;
 mod outbound;
+mod pace;
 mod ring;
 mod socket;
 mod wire;
@@ -59,6 +60,7 @@ pub(super) struct Link {
     broken: bool,
     /// The length of a record that waits for room.
     wanted: Option<u32>,
+    pace: pace::Pace,
     outbound: outbound::Outbound,
     inbound: inbound::Inbound,
 }
@@ -126,6 +128,16 @@ impl Network {
         !self.open.is_empty()
     }
 
+    #[inline]
+    pub fn is_open(&self, link: LinkId) -> bool {
+        self.links.get(link).is_some()
+    }
+
+    /// Looks at every link from now on, whatever its pace.
+    pub fn hurry(&mut self) {
+        self.open.iter().for_each(|&id| self.links[id].pace.hurry());
+    }
+
     /// Only the first time: the requests concerned time out, and every retry would say it again.
     fn complain(&mut self, what: &str, error: &io::Error) {
         if !std::mem::replace(&mut self.complained, true) {
@@ -141,6 +153,7 @@ impl Network {
             polled: false,
             broken: false,
             wanted: None,
+            pace: Default::default(),
             outbound: Default::default(),
             inbound: Default::default(),
         });
@@ -234,7 +247,8 @@ impl State {
     pub(super) fn exchange(&mut self, by_program: bool) -> bool {
         let (mut moved, mut index) = (false, 0);
         while let Some(&id) = self.network.open.get(index) {
-            if self.network.links[id].has_news() {
+            let link = &mut self.network.links[id];
+            if link.pace.allows_look() && link.has_news() {
                 self.take_news(id, by_program);
                 moved = true;
             }
@@ -243,6 +257,7 @@ impl State {
         moved
     }
 
+    #[inline(never)]
     fn take_news(&mut self, id: LinkId, by_program: bool) {
         self.network.links[id].polled = by_program;
         for _ in 0..BATCHES {
@@ -263,6 +278,7 @@ impl State {
 
     /// The program is about to sleep, and leaves its links to the thread.
     pub(super) fn hand_over_links(&mut self) {
+        self.network.hurry();
         self.network.listen(false);
         self.exchange(true);
     }
@@ -272,6 +288,7 @@ impl State {
         if os::uncancellable(|| self.answer_calls()) {
             self.rouse_service();
         }
+        self.network.hurry();
         self.exchange(false);
     }
 

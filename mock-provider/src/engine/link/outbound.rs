@@ -13,6 +13,10 @@ use crate::engine::request::Work;
 use crate::engine::span::{self, Span};
 use crate::engine::{QueueId, QueueState, State, os, trace};
 
+/// This many unanswered requests make a stream, if the next is no longer than `SHORT`.
+const STREAM: usize = 4;
+const SHORT: u32 = 4096;
+
 #[derive(Default)]
 pub(super) struct Outbound {
     /// Queues that wait for room.
@@ -69,6 +73,10 @@ impl State {
             packet.length = self.step_length(packet.length);
         }
         packet.length = packet.length.min(CHUNK);
+        let unanswered = self.queues[id].flying.len();
+        if unanswered >= STREAM && packet.total <= SHORT {
+            packet.flags |= Packet::STREAMING;
+        }
         let link = &mut self.network.links[link];
         if !link.has_room(packet.length) {
             if !link.outbound.blocked.contains(&id) {
@@ -88,6 +96,9 @@ impl State {
             work.progress.sent += packet.length;
             self.queues[id].waiting.push_front(work);
         } else if reliable {
+            if unanswered == 0 && self.schedule.armed == 0 {
+                link.pace.await_reply();
+            }
             self.queues[id].flying.push_back(work);
         } else {
             self.conclude(id, work, Status::Success);
@@ -138,6 +149,7 @@ impl State {
         }
         let link = &mut self.network.links[id];
         link.channel.signal(false);
+        link.pace.note_reply();
         if link.wanted.take_if(|length| link.channel.writer.has_room(*length)).is_some() {
             // In order, so that the queue that has waited longest goes first.
             let mut blocked = std::mem::take(&mut link.outbound.blocked);

@@ -166,6 +166,12 @@ impl Writer {
         (self.freed != self.cursor.at).then_some(self.freed)
     }
 
+    /// Starts to take the next slot from the reader's cache.
+    #[inline]
+    pub fn expect_to_write(&self) {
+        prefetch(self.cursor.slot().header.as_ptr().cast(), true);
+    }
+
     /// Adds a record for which there is room. `fill` writes its bytes.
     #[inline(always)]
     pub fn push(&mut self, header: &Header, length: u32, fill: impl FnOnce(Span)) {
