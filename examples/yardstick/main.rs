@@ -7,6 +7,7 @@
 
 mod buffers;
 mod efa;
+mod futures;
 mod urma;
 mod verbs;
 
@@ -21,6 +22,7 @@ Usage: yardstick [--fabric verbs|urma|efa] LOOP MESSAGES
   batch               Sixteen messages under one doorbell
   demux CONNECTIONS   As single, over many connections, each completion finding its state
   shared CONNECTIONS  As demux, with one shared receive queue
+  futures             As single, through tokio futures and a driver task
 
 MESSAGES is a multiple of 16. The fabric defaults to $FABRIC, or to verbs.";
 
@@ -54,6 +56,7 @@ fn yardstick(mut arguments: Arguments) -> Result {
             let connections = connections.parse::<std::num::NonZeroUsize>()?.get();
             (Loop::Demux { connections, is_shared: *name == "shared" }, messages.parse()?)
         }
+        ["futures", messages] => return futures::run(fabric, messages.parse()?),
         _ => return Err("name a loop and a number of messages; try --help".into()),
     };
     if !messages.is_multiple_of(DEPTH) {

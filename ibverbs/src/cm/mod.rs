@@ -151,6 +151,17 @@ macro_rules! waitable {
                     $crate::cm::sleep(std::os::fd::AsFd::as_fd(self), deadline)?;
                 }
             }
+
+            /// Like [`wait`](Self::wait), on tokio.
+            ///
+            /// # Cancel safety
+            ///
+            /// Nothing is lost: the step goes on, and may be waited for again.
+            #[cfg(feature = "tokio")]
+            pub async fn wait_async(&mut self) -> $crate::Result<$output> {
+                let readable = verbs_core::provider::Readable::new(std::os::fd::AsFd::as_fd(self))?;
+                readable.until(|| self.poll()).await
+            }
         }
 
         impl std::os::fd::AsFd for $type {

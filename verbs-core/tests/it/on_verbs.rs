@@ -5,7 +5,7 @@ use std::pin::pin;
 use ibverbs::tokio::{AsyncEvents, AsyncQueuePair, Driver};
 use ibverbs::{
     CompletionQueue, Datagram, Device, Event, Init, ProtectionDomain, QueuePair, QueuePairBuilder,
-    Rc, RemoteRegion, SendOptions, SharedReceiveQueue, Ud,
+    Rc, RemoteRegion, SendOptions, SharedReceiveQueue, Ud, cm,
 };
 use rdma_mock::Builder;
 
@@ -43,6 +43,7 @@ macro_rules! scenarios {
 scenarios!(
     atomics_give_the_old_value,
     datagrams_are_sent_and_received,
+    rdma_cm_connects_and_disconnects_on_one_thread,
     one_driver_wakes_the_right_task_among_many,
     a_message_that_comes_before_attaching_is_kept
 );
@@ -172,6 +173,42 @@ fn datagrams_are_sent_and_received(network: &Network<()>) {
         a.send(&peer, hosts[0].memory.pool.take_copy(b"datagram").unwrap()).await.unwrap();
         let message = b.next_message().await.unwrap();
         assert_eq!(Datagram::new(&message).unwrap().message(), b"datagram");
+    });
+}
+
+fn rdma_cm_connects_and_disconnects_on_one_thread(network: &Network<()>) {
+    let (manager, [from, to]) = match &network.mock {
+        Some(mock) => (cm::Manager::with_library(&mock.cm()), ["127.0.0.1:0", "127.0.0.2:0"]),
+        None => (cm::Manager::new().unwrap(), ["192.0.2.1:0", "192.0.2.2:0"]),
+    };
+    run(async {
+        let [a, b] = Host::pair(network, Polling::default());
+        let mut listener = manager.listen(to.parse().unwrap()).unwrap();
+        let address = listener.local_addr();
+        assert!(poll_once(pin!(listener.wait_async())).await.is_pending());
+        let server = async {
+            let request = listener.wait_async().await.unwrap();
+            assert!(request.private_data().starts_with(b"knock"));
+            let mut queue = b.builder().build().unwrap();
+            queue.post_recv(b.memory.pool.take().unwrap(), 0).unwrap();
+            let (queue, connection) =
+                request.accept(queue, b"").unwrap().wait_async().await.unwrap();
+            let queue = b.attach(queue);
+            (queue.next_message().await.unwrap(), connection, queue)
+        };
+        let client = async {
+            let mut resolving = manager.resolve_from(from.parse().unwrap(), address).unwrap();
+            let route = resolving.wait_async().await.unwrap();
+            let mut handshake = route.connect(a.builder().build().unwrap(), b"knock").unwrap();
+            let (queue, connection) = handshake.wait_async().await.unwrap();
+            let queue = a.attach(queue);
+            queue.send(a.memory.pool.take_copy(b"hello").unwrap()).await.unwrap();
+            connection
+        };
+        let ((message, mut served, _queue), mut calling) = tokio::join!(server, client);
+        assert_eq!(&message.buffer().unwrap()[..], b"hello");
+        calling.disconnect().unwrap();
+        assert_eq!(served.wait_async().await.unwrap(), cm::Ending::ClosedByPeer);
     });
 }
 
