@@ -1,9 +1,11 @@
-//! The `single` loop through futures: one task posts and awaits, and a driver task polls.
+//! The `single` loop on tokio: with a future for each request, or with one for each batch of
+//! completions.
 
 use rdma_examples::{Fabric, Result};
+use verbs_core::Pool;
 use verbs_core::tokio::Polling;
-use verbs_core::{Buffer, Pool};
 
+use crate::buffers::{fill, for_each_message};
 use crate::{DEPTH, SIZE};
 
 const CAPACITY: u32 = 4 * DEPTH as u32;
@@ -11,34 +13,38 @@ const CAPACITY: u32 = 4 * DEPTH as u32;
 /// Runs `$rounds` on `$queue`, whose `post_send` takes `$peer` if there is one.
 macro_rules! rounds {
     ($domain:expr, $rounds:expr, $queue:expr $(, $peer:expr)?) => {{
-        let pool = Pool::new($domain, 2 * DEPTH, SIZE)?;
-        let mut buffers: [[Option<Buffer>; 2]; DEPTH] = Default::default();
-        for place in buffers.as_flattened_mut() {
-            *place = Some(pool.take_copy(&[0; SIZE])?);
-        }
+        let mut buffers = fill(&Pool::new($domain, 2 * DEPTH, SIZE)?)?;
         let (mut sends, mut received) = ([const { None }; DEPTH], 0);
         for _ in 0..$rounds {
-            for ([sink, source], send) in buffers.iter_mut().zip(&mut sends) {
-                $queue.post_recv(sink.take().ok_or(LOST)?).await?;
-                *send = Some($queue.post_send($($peer,)? source.take().ok_or(LOST)?).await?);
+            for index in 0..DEPTH {
+                let Some(sink) = buffers[2 * index].take() else { return lost() };
+                $queue.post_recv(sink).await?;
+                let Some(source) = buffers[2 * index + 1].take() else { return lost() };
+                sends[index] = Some($queue.post_send($($peer,)? source).await?);
             }
-            for ([sink, source], send) in buffers.iter_mut().zip(&mut sends) {
-                *source = Some(send.take().ok_or(LOST)?.await?);
+            for index in 0..DEPTH {
+                let Some(send) = &mut sends[index] else { return lost() };
+                buffers[2 * index + 1] = Some(send.await?);
                 let message = $queue.next_message().await?;
                 received += message.byte_len();
-                *sink = message.into_buffer();
+                buffers[2 * index] = message.into_buffer();
             }
         }
         Ok(received)
     }};
 }
 
-const LOST: &str = "a buffer did not come back";
+#[cold]
+fn lost() -> Result<usize> {
+    Err("a buffer did not come back".into())
+}
 
-pub fn run(fabric: Fabric, messages: usize) -> Result {
+pub fn run(fabric: Fabric, is_batched: bool, messages: usize) -> Result {
     let rounds = messages / DEPTH;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
     let task = match fabric {
+        Fabric::Verbs if is_batched => runtime.spawn(batched(rounds)),
+        _ if is_batched => return Err("that loop runs on verbs only".into()),
         Fabric::Verbs => runtime.spawn(verbs(rounds)),
         Fabric::Urma => runtime.spawn(urma(rounds)),
         Fabric::Efa => runtime.spawn(efa(rounds)),
@@ -49,18 +55,56 @@ pub fn run(fabric: Fabric, messages: usize) -> Result {
     }
 }
 
+fn looped(
+    domain: &ibverbs::ProtectionDomain,
+    queue: &impl AsRef<ibverbs::CompletionQueueHandle>,
+) -> Result<ibverbs::QueuePair> {
+    let builder = ibverbs::QueuePair::builder(domain, queue);
+    let qp = builder.send_depth(DEPTH as u32).recv_depth(DEPTH as u32).build()?;
+    let itself = qp.descriptor();
+    Ok(qp.connect(&itself)?)
+}
+
 async fn verbs(rounds: usize) -> Result<usize> {
     use ibverbs::tokio::{AsyncQueuePair, Driver};
-    use ibverbs::{CompletionQueue, Device, ProtectionDomain, QueuePair};
+    use ibverbs::{CompletionQueue, Device, ProtectionDomain};
 
     let context = Device::first()?.open()?;
     let domain = ProtectionDomain::new(&context)?;
     let driver = Driver::spawn_with(CompletionQueue::new(&context, CAPACITY)?, Polling::busy())?;
-    let depth = DEPTH as u32;
-    let qp = QueuePair::builder(&domain, &driver).send_depth(depth).recv_depth(depth).build()?;
-    let itself = qp.descriptor();
-    let qp = AsyncQueuePair::new(&driver, qp.connect(&itself)?)?;
+    let qp = AsyncQueuePair::new(&driver, looped(&domain, &driver)?)?;
     rounds!(&domain, rounds, qp)
+}
+
+async fn batched(rounds: usize) -> Result<usize> {
+    use ibverbs::tokio::AsyncCompletionQueue;
+    use ibverbs::{Completion, CompletionQueue, Device, Operation, ProtectionDomain};
+
+    let context = Device::first()?.open()?;
+    let domain = ProtectionDomain::new(&context)?;
+    let cq = CompletionQueue::new(&context, CAPACITY)?;
+    let mut qp = looped(&domain, &cq)?;
+    let mut cq = AsyncCompletionQueue::new(cq, Polling::busy())?;
+    let (mut buffers, mut received) = (fill(&Pool::new(&domain, 2 * DEPTH, SIZE)?)?, 0);
+    for _ in 0..rounds {
+        for_each_message(&mut buffers, |(sink, sink_tag), (source, source_tag)| {
+            qp.post_recv(sink, sink_tag)?;
+            Ok(qp.post_send(source, source_tag)?)
+        })?;
+        let mut left = buffers.len();
+        while left > 0 {
+            let each = |completion: Completion| {
+                if completion.operation() == Operation::Receive {
+                    received += completion.byte_len();
+                }
+                let place = completion.tag() as usize % buffers.len();
+                let is_ok = completion.is_ok();
+                buffers[place] = completion.into_buffer().filter(|_| is_ok);
+            };
+            left -= cq.batch(each).await?;
+        }
+    }
+    Ok(received)
 }
 
 async fn urma(rounds: usize) -> Result<usize> {

@@ -22,7 +22,8 @@ Usage: yardstick [--fabric verbs|urma|efa] LOOP MESSAGES
   batch               Sixteen messages under one doorbell
   demux CONNECTIONS   As single, over many connections, each completion finding its state
   shared CONNECTIONS  As demux, with one shared receive queue
-  futures             As single, through tokio futures and a driver task
+  futures             As single, with a future for each request, and a driver task
+  awaited             As single, with a future for each batch of completions
 
 MESSAGES is a multiple of 16. The fabric defaults to $FABRIC, or to verbs.";
 
@@ -56,7 +57,9 @@ fn yardstick(mut arguments: Arguments) -> Result {
             let connections = connections.parse::<std::num::NonZeroUsize>()?.get();
             (Loop::Demux { connections, is_shared: *name == "shared" }, messages.parse()?)
         }
-        ["futures", messages] => return futures::run(fabric, messages.parse()?),
+        [name @ ("futures" | "awaited"), messages] => {
+            return futures::run(fabric, *name == "awaited", messages.parse()?);
+        }
         _ => return Err("name a loop and a number of messages; try --help".into()),
     };
     if !messages.is_multiple_of(DEPTH) {

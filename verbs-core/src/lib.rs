@@ -71,7 +71,7 @@ pub mod provider {
     pub use crate::payload::AnyOperand;
     pub use crate::raw::Raw;
     #[cfg(feature = "tokio")]
-    pub use crate::tokio::glue::{Attachable, Control, RawPollable, Readable};
+    pub use crate::tokio::glue::{Attachable, Batch, Control, RawPollable, Readable};
     pub use crate::util::{checked_range, leak, lock, random_u64, unlikely, warn, within};
     pub use crate::wait::{Backoff, Deadline, WaitSet, set_nonblocking, wait_readable};
     pub use crate::wire::{Fabric, Format, MAX_DESCRIPTOR_LEN, Reader, Writer};

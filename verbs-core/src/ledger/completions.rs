@@ -7,7 +7,7 @@ use super::Record;
 use super::plain::Plain;
 use super::settle::Clerk;
 use super::slot::Finder;
-use crate::{Completion, Operation};
+use crate::{Completion, ConnectionId, Operation};
 
 /// The completions of one poll.
 ///
@@ -89,8 +89,16 @@ impl<R: Record> Clerk<R> {
 }
 
 impl<R: Record> Completions<'_, R> {
+    /// The owner and the tag of the next completion, and whether it is a receive, if it may be plain.
     #[inline(always)]
-    fn next_plain<T>(&mut self, then: impl FnOnce(Completion<R::Details>) -> T) -> Option<T> {
+    pub fn peek_plain(&self) -> Option<(ConnectionId, u64, bool)> {
+        // SAFETY: `next` is a true record that is not settled, or the blank, which names no request.
+        unsafe { Clerk::peek_plain(self.finder, &*self.next) }
+    }
+
+    /// Passes the next completion to `then`, if it is plain: a success with one buffer.
+    #[inline(always)]
+    pub fn next_plain<T>(&mut self, then: impl FnOnce(Completion<R::Details>) -> T) -> Option<T> {
         let next = &mut self.next;
         // SAFETY: `next` is a true record that is not settled, or the blank, which names no request.
         unsafe {

@@ -62,6 +62,23 @@ fn has_succeeded(record: &impl Record) -> Option<()> {
 }
 
 impl<R: Record> Clerk<R> {
+    /// The owner and tag of a plain request, and whether it is a receive. It settles nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for `settle_plain`.
+    #[inline(always)]
+    pub unsafe fn peek_plain(finder: Finder, record: &R) -> Option<(ConnectionId, u64, bool)> {
+        if !R::ALWAYS_HAS_ID {
+            has_succeeded(record)?;
+        }
+        // SAFETY: as in `settle_plain`.
+        unsafe {
+            let slot = finder.plain_slot(record.id())?;
+            Some(((*(*slot).lane).owner, (*slot).tag, record.id() & RECEIVE != 0))
+        }
+    }
+
     /// Settles a plain request of one of this ledger's queues. Anything else is left as it is.
     ///
     /// `then` is called where the operation is known, so that its own tests of that fold away.

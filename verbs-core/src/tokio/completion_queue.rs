@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::Polling;
 use super::blocking::Janitor;
-use super::glue::{Control, RawPollable, Readable, runtime_gone};
+use super::glue::{Batch, Control, RawPollable, Readable, runtime_gone};
 use crate::util::lock;
 use crate::wait::{Bell, Deadline, wait_readable};
 use crate::{Completion, Result};
@@ -81,13 +81,18 @@ impl Alarm {
 
 /// Takes every completion of one poll, and says how many there were.
 pub(super) trait Consumer<D> {
-    fn consume(&mut self, completions: impl Iterator<Item = Completion<D>>) -> usize;
+    fn consume(&mut self, completions: impl Batch<D>) -> usize;
 }
 
 impl<D, F: FnMut(Completion<D>)> Consumer<D> for F {
     #[inline(always)]
-    fn consume(&mut self, completions: impl Iterator<Item = Completion<D>>) -> usize {
-        completions.map(self).count()
+    fn consume(&mut self, completions: impl Batch<D>) -> usize {
+        let mut count = 0;
+        for completion in completions {
+            self(completion);
+            count += 1;
+        }
+        count
     }
 }
 

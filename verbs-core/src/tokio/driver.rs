@@ -144,7 +144,9 @@ impl<Q: Pollable> Engine<Q> {
             _ => self.failures = 0,
         }
         if let Poll::Ready(count) = outcome {
-            self.router.retries.drain(..).for_each(Waker::wake);
+            if !self.router.retries.is_empty() {
+                self.router.retries.drain(..).for_each(Waker::wake);
+            }
             if matches!(count, Ok(0)) {
                 self.router.purge();
             }

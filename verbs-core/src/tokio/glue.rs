@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 
 use super::Pollable;
 use crate::completion::Details;
-use crate::ledger::{Chore, Poller, Record, Signal};
+use crate::ledger::{Chore, Completions, Poller, Record, Signal};
 use crate::{Completion, ConnectionId, Error, Refused, Result, Sink};
 
 /// The fabric's side of a [`Pollable`]. Implement it with [`pollable!`](crate::pollable).
@@ -25,7 +25,7 @@ pub trait RawPollable: Send + 'static {
     #[doc(hidden)]
     fn raw_handle(&self) -> Self::Handle;
     #[doc(hidden)]
-    fn raw_poll(&mut self) -> Result<impl Iterator<Item = Completion<Self::Details>>>;
+    fn raw_poll(&mut self) -> Result<impl Batch<Self::Details>>;
     /// Gives `false` if the descriptor is of no use just now.
     #[doc(hidden)]
     fn raw_arm(&mut self) -> Result<bool>;
@@ -33,6 +33,26 @@ pub trait RawPollable: Send + 'static {
     fn raw_event_fd(&self) -> Option<BorrowedFd<'_>>;
     #[doc(hidden)]
     fn raw_control(&mut self) -> &mut dyn Control;
+}
+
+/// The completions of one poll.
+pub trait Batch<D>: Iterator<Item = Completion<D>> {
+    /// See [`Completions::peek_plain`].
+    fn peek_plain(&self) -> Option<(ConnectionId, u64, bool)>;
+    /// See [`Completions::next_plain`].
+    fn next_plain<T>(&mut self, then: impl FnOnce(Completion<D>) -> T) -> Option<T>;
+}
+
+impl<R: Record> Batch<R::Details> for Completions<'_, R> {
+    #[inline(always)]
+    fn peek_plain(&self) -> Option<(ConnectionId, u64, bool)> {
+        Completions::peek_plain(self)
+    }
+
+    #[inline(always)]
+    fn next_plain<T>(&mut self, then: impl FnOnce(Completion<R::Details>) -> T) -> Option<T> {
+        Completions::next_plain(self, then)
+    }
 }
 
 /// The methods of a [`Poller`] that do not depend on its records.
@@ -134,8 +154,8 @@ macro_rules! pollable {
             }
 
             #[inline(always)]
-            fn raw_poll(&mut self) -> Result<impl Iterator<Item = Completion>> {
-                self.poll()
+            fn raw_poll(&mut self) -> Result<impl $crate::provider::Batch<$details>> {
+                self.poll().map(|completions| completions.0)
             }
 
             fn raw_arm(&mut self) -> Result<bool> {
@@ -233,7 +253,7 @@ macro_rules! async_requests {
         #[doc = concat!("Posts a [`", stringify!($name), "`](Self::", stringify!($name), ")")]
         /// when there is room, and gives the future of its completion. One task can so keep many
         /// requests in flight, in a known order.
-        #[inline]
+        #[inline(always)]
         pub fn $post<$($generics)*>(
             &self,
             $($argument: $type),*

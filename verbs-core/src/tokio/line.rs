@@ -6,7 +6,7 @@ use std::task::Waker;
 /// First come, first served. Only the head is woken, and it wakes the next as it leaves.
 #[derive(Default)]
 pub(super) struct Line {
-    /// In order of number.
+    /// In order of number. Numbers start at one, so zero is no place.
     waiting: VecDeque<(u64, Waker)>,
     issued: u64,
 }
@@ -19,17 +19,18 @@ impl Line {
 
     /// Whether nobody is ahead of the holder of `number`, or of a newcomer.
     #[inline]
-    pub fn is_next(&self, number: Option<u64>) -> bool {
-        self.waiting.front().is_none_or(|(head, _)| Some(*head) == number)
+    pub fn is_next(&self, number: u64) -> bool {
+        self.waiting.front().is_none_or(|(head, _)| *head == number)
     }
 
     /// Joins the line, or stays in it with a new waker.
-    pub fn wait(&mut self, number: &mut Option<u64>, waker: &Waker) {
-        match number.and_then(|number| self.position(number)) {
+    pub fn wait(&mut self, number: &mut u64, waker: &Waker) {
+        match self.position(*number) {
             Some(position) => self.waiting[position].1.clone_from(waker),
             None => {
                 self.issued += 1;
-                self.waiting.push_back((*number.insert(self.issued), waker.clone()));
+                *number = self.issued;
+                self.waiting.push_back((self.issued, waker.clone()));
             }
         }
     }

@@ -1,13 +1,13 @@
 //! What one queue's futures share with the driver.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::task::Waker;
 
+use super::glue::Batch;
+use super::latch::Latch;
 use super::line::Line;
 use crate::completion::Details;
-use crate::util::lock;
-use crate::{Completion, Error, Operation};
+use crate::{Buffer, Completion, ConnectionId, Error, Operation};
 
 /// The most notices of remote writes that wait unread. They hold no buffer, so nothing else would
 /// bound what a peer can make this side keep.
@@ -16,21 +16,28 @@ pub(super) const MAX_NOTICES: usize = 65_536;
 /// The high half of every tag that names a ticket. The low half is the ticket's index.
 const TICKET: u64 = 0x71c4_e75e << 32;
 
-/// One lock covers the queue and its futures, so a post takes no other.
-pub(super) type Mailbox<D, T = dyn Send> = Mutex<State<D, T>>;
+/// Its lock also covers the queue, so a post takes no other.
+pub(super) type Mailbox<D> = Latch<Desk<D>>;
 
-pub(super) struct State<D, T: ?Sized> {
-    pub desk: Desk<D>,
-    pub queue: T,
-}
-
-pub(super) enum Ticket<D> {
+pub(super) enum Ticket {
     /// Links to the next free one.
     Free(usize),
-    Pending(Option<Waker>),
-    Done(Completion<D>),
+    Pending,
+    Awaited(Waker),
+    /// The usual end: success, with one buffer.
+    Returned(Buffer),
+    /// Any other end, which is among the desk's `results`.
+    Done,
     /// Its future is gone, and the device may still have its memory.
     Abandoned,
+}
+
+impl Ticket {
+    /// Replaces a ticket that holds nothing to drop, without the code for dropping it.
+    #[inline(always)]
+    fn overwrite(&mut self, with: Self) {
+        std::mem::forget(std::mem::replace(self, with));
+    }
 }
 
 /// What a task can wait in line for.
@@ -42,11 +49,15 @@ pub(super) enum Turn {
 }
 
 pub(super) struct Desk<D> {
-    pub tickets: Vec<Ticket<D>>,
+    pub tickets: Vec<Ticket>,
+    /// By ticket. They are kept apart so that tickets stay small.
+    pub results: Vec<Option<Completion<D>>>,
     first_free: usize,
     /// How many more requests the send queue takes.
     pub room: usize,
     lines: [Line; 3],
+    /// For each line, whether a newcomer needs a closer look: it has a queue, or there is bad news.
+    hindered: [bool; 3],
     /// Completions that no ticket waits for, oldest first.
     pub messages: VecDeque<Completion<D>>,
     /// Notices that were discarded since the reader was last told.
@@ -68,8 +79,14 @@ pub(super) struct Afterwards<D> {
 impl<D> Afterwards<D> {
     #[inline]
     pub fn carry_out(&mut self) {
-        self.litter.clear();
-        self.wakers.drain(..).for_each(Waker::wake);
+        if !self.litter.is_empty() {
+            self.litter.clear();
+        }
+        // Oldest first, without the cost of a `Drain`.
+        self.wakers.reverse();
+        while let Some(waker) = self.wakers.pop() {
+            waker.wake();
+        }
     }
 }
 
@@ -93,9 +110,11 @@ impl<D: Details> Desk<D> {
     pub fn new(room: usize) -> Self {
         Self {
             tickets: Vec::new(),
+            results: Vec::new(),
             first_free: 0,
             room,
             lines: Default::default(),
+            hindered: [false; 3],
             messages: VecDeque::new(),
             missed: 0,
             spare_receives: 0,
@@ -109,6 +128,22 @@ impl<D: Details> Desk<D> {
         &mut self.lines[turn as usize]
     }
 
+    #[inline(always)]
+    pub fn is_hindered(&self, turn: Turn) -> bool {
+        self.hindered[turn as usize]
+    }
+
+    pub fn review(&mut self, turn: Turn) {
+        self.hindered[turn as usize] = !self.line(turn).is_empty()
+            || self.failure.is_some()
+            || (turn == Turn::Message && (self.missed > 0 || self.spare_receives > 0));
+    }
+
+    pub fn wait(&mut self, turn: Turn, place: &mut u64, waker: &Waker) {
+        self.line(turn).wait(place, waker);
+        self.review(turn);
+    }
+
     /// The ticket that `issue` will give.
     #[inline(always)]
     pub fn next_ticket(&self) -> usize {
@@ -116,68 +151,99 @@ impl<D: Details> Desk<D> {
     }
 
     #[inline(always)]
-    pub fn issue(&mut self, state: Ticket<D>) {
-        match self.tickets.get_mut(self.first_free) {
-            Some(ticket @ &mut Ticket::Free(next)) => {
-                // A free ticket holds nothing, which the compiler cannot see.
-                std::mem::forget(std::mem::replace(ticket, state));
-                self.first_free = next;
-            }
-            _ => {
-                self.tickets.push(state);
-                self.first_free = self.tickets.len();
-            }
+    pub fn issue(&mut self, state: Ticket) {
+        if let Some(ticket @ &mut Ticket::Free(next)) = self.tickets.get_mut(self.first_free) {
+            ticket.overwrite(state);
+            self.first_free = next;
+        } else {
+            self.issue_new(matches!(state, Ticket::Abandoned));
+            std::mem::forget(state);
         }
     }
 
-    /// Frees a ticket, and gives what it held.
-    #[inline(always)]
-    pub fn redeem(&mut self, ticket: usize) -> Ticket<D> {
-        let next = std::mem::replace(&mut self.first_free, ticket);
-        std::mem::replace(&mut self.tickets[ticket], Ticket::Free(next))
+    #[cold]
+    #[inline(never)]
+    fn issue_new(&mut self, is_abandoned: bool) {
+        self.tickets.push(if is_abandoned { Ticket::Abandoned } else { Ticket::Pending });
+        self.results.push(None);
+        self.first_free = self.tickets.len();
     }
 
+    /// Frees a ticket, and gives the completion of one that is `Done`.
+    pub fn redeem(&mut self, ticket: usize) -> Option<Completion<D>> {
+        self.tickets[ticket] = Ticket::Free(std::mem::replace(&mut self.first_free, ticket));
+        self.results[ticket].take()
+    }
+
+    /// Like `redeem`, if the ticket is `Returned`.
     #[inline(always)]
-    pub fn deliver(&mut self, completion: Completion<D>, afterwards: &mut Afterwards<D>) {
-        let Some(index) = ticket_of(&completion) else {
-            return self.keep(completion, afterwards);
-        };
-        let Some(ticket @ Ticket::Pending(_)) = self.tickets.get_mut(index) else {
-            return self.deliver_unclaimed(index, completion, afterwards);
-        };
-        self.room += usize::from(completion.operation != Operation::Receive);
-        let waiting =
-            std::mem::ManuallyDrop::new(std::mem::replace(ticket, Ticket::Done(completion)));
-        if let Ticket::Pending(Some(_)) = &*waiting
-            && let Ticket::Pending(waker) = std::mem::ManuallyDrop::into_inner(waiting)
-        {
-            afterwards.wakers.extend(waker);
+    pub fn redeem_buffer(&mut self, index: usize) -> Option<Buffer> {
+        let ticket = self.tickets.get_mut(index)?;
+        let Ticket::Returned(buffer) = ticket else { return None };
+        // SAFETY: the original is forgotten at once, so the copy is the buffer's only owner.
+        let buffer = unsafe { std::ptr::read(buffer) };
+        ticket.overwrite(Ticket::Free(std::mem::replace(&mut self.first_free, index)));
+        Some(buffer)
+    }
+
+    /// The fast path: delivers plain completions while they are `owner`'s and no task waits on them.
+    /// Gives back a message that turns out not to be `connection`'s.
+    #[inline(never)]
+    pub fn deliver_run(
+        &mut self,
+        completions: &mut impl Batch<D>,
+        owner: ConnectionId,
+        connection: ConnectionId,
+    ) -> Option<Completion<D>> {
+        loop {
+            let (_, tag, is_receive) = completions.peek_plain().filter(|next| next.0 == owner)?;
+            if !is_receive {
+                let ticket = self.tickets.get_mut((tag ^ TICKET) as usize)?;
+                let Ticket::Pending = ticket else { return None };
+                ticket
+                    .overwrite(Ticket::Returned(completions.next_plain(Completion::into_buffer)??));
+                self.room += 1;
+            } else if tag == 0 && self.messages.len() != self.messages.capacity() {
+                let is_foreign = completions.next_plain(
+                    #[inline(always)]
+                    |message| {
+                        (message.connection != connection, self.messages.push_back(message)).0
+                    },
+                )?;
+                if is_foreign {
+                    return self.messages.pop_back();
+                }
+            } else {
+                return None;
+            }
         }
     }
 
     #[inline(never)]
-    fn deliver_unclaimed(
-        &mut self,
-        ticket: usize,
-        completion: Completion<D>,
-        afterwards: &mut Afterwards<D>,
-    ) {
-        if matches!(self.tickets.get(ticket), Some(Ticket::Abandoned)) {
-            self.redeem(ticket);
-            if !is_incoming(&completion) {
-                self.room += 1;
-                if !self.is_closing {
+    pub fn deliver(&mut self, completion: Completion<D>, afterwards: &mut Afterwards<D>) {
+        let is_request = !is_incoming(&completion);
+        let ticket = ticket_of(&completion).and_then(|it| Some((it, self.tickets.get_mut(it)?)));
+        match ticket {
+            Some((index, ticket @ (Ticket::Pending | Ticket::Awaited(_)))) => {
+                self.room += usize::from(is_request);
+                self.results[index] = Some(completion);
+                if let Ticket::Awaited(waker) = std::mem::replace(ticket, Ticket::Done) {
+                    afterwards.wakers.push(waker);
+                }
+                return;
+            }
+            Some((index, Ticket::Abandoned)) => {
+                drop(self.redeem(index));
+                self.room += usize::from(is_request);
+                if is_request && !self.is_closing {
                     return afterwards.litter.push(completion);
                 }
             }
+            _ => {}
         }
-        self.keep(completion, afterwards);
-    }
-
-    #[inline(always)]
-    fn keep(&mut self, completion: Completion<D>, afterwards: &mut Afterwards<D>) {
         if self.messages.len() >= MAX_NOTICES && completion.operation == Operation::RemoteWrite {
             self.missed += 1;
+            self.review(Turn::Message);
             afterwards.litter.push(completion);
         } else {
             self.messages.push_back(completion);
@@ -198,53 +264,37 @@ impl<D: Details> Desk<D> {
     pub fn fail(&mut self, error: &Error, afterwards: &mut Afterwards<D>) {
         self.failure.get_or_insert_with(|| error.clone());
         afterwards.wakers.extend(self.lines.iter().filter_map(Line::head));
-        for ticket in &mut self.tickets {
-            if let Ticket::Pending(waker) = ticket {
-                afterwards.wakers.extend(waker.take());
+        self.hindered = [true; 3];
+        for ticket in self.tickets.iter_mut().filter(|ticket| matches!(ticket, Ticket::Awaited(_)))
+        {
+            if let Ticket::Awaited(waker) = std::mem::replace(ticket, Ticket::Pending) {
+                afterwards.wakers.push(waker);
             }
         }
     }
 }
 
-/// A future's place in a line, which it gives up when dropped.
-pub(super) struct Place<'a, D: Details> {
-    mailbox: &'a Mailbox<D>,
-    turn: Turn,
-    pub number: Option<u64>,
-}
-
-impl<'a, D: Details> Place<'a, D> {
-    #[inline]
-    pub fn new(mailbox: &'a Mailbox<D>, turn: Turn) -> Self {
-        Self { mailbox, turn, number: None }
-    }
-
-    #[inline]
-    pub fn leave(&mut self) {
-        if let Some(number) = self.number.take() {
-            self.hand_on(number);
+impl<D: Details> Mailbox<D> {
+    /// Gives up a place in a line, if there is one, and lets the next go on.
+    #[inline(always)]
+    pub fn leave(&self, turn: Turn, place: &mut u64) {
+        if *place != 0 {
+            self.hand_on(turn, std::mem::take(place));
         }
     }
 
+    #[cold]
     #[inline(never)]
-    fn hand_on(&self, number: u64) {
-        let mut state = lock(self.mailbox);
-        let desk = &mut state.desk;
-        let can_go_on = match self.turn {
+    fn hand_on(&self, turn: Turn, place: u64) {
+        let mut desk = self.lock();
+        let can_go_on = match turn {
             Turn::Send => desk.room > 0,
             Turn::PostReceive => true,
             Turn::Message => !desk.messages.is_empty(),
         };
-        let next = desk.line(self.turn).leave(number);
-        let next = next.filter(|_| can_go_on || desk.failure.is_some());
-        drop(state);
+        let next = desk.line(turn).leave(place).filter(|_| can_go_on || desk.failure.is_some());
+        desk.review(turn);
+        drop(desk);
         next.into_iter().for_each(Waker::wake);
-    }
-}
-
-impl<D: Details> Drop for Place<'_, D> {
-    #[inline]
-    fn drop(&mut self) {
-        self.leave();
     }
 }

@@ -6,11 +6,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use super::Pollable;
-use super::mailbox::{Mailbox, Ticket, Turn, is_incoming};
+use super::mailbox::{Desk, Mailbox, Ticket, Turn, is_incoming};
 use crate::completion::Details;
 use crate::payload::Operand;
-use crate::util::lock;
-use crate::{Completion, Error, Refused, Result};
+use crate::{Buffer, Completion, Error, Payload, Refused, Result};
 
 /// The right to one request's completion.
 pub(super) struct Claim<'a, D: Details> {
@@ -25,51 +24,57 @@ impl<'a, D: Details> Claim<'a, D> {
         Self { mailbox: Some(mailbox), ticket }
     }
 
-    #[inline(always)]
-    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion<D>>> {
+    /// Gives an error if the driver has stopped.
+    pub fn poll(&mut self, cx: &Context<'_>) -> Poll<Result<Ending<D>>> {
         let Some(mailbox) = self.mailbox else { return Poll::Ready(Err(polled_twice())) };
-        let desk = &mut lock(mailbox).desk;
-        if let Ticket::Pending(waker) = &mut desk.tickets[self.ticket] {
-            return wait(waker, cx, desk.failure.as_ref()).map(Err);
+        let desk = &mut *mailbox.lock();
+        match (&mut desk.tickets[self.ticket], &desk.failure) {
+            (Ticket::Pending | Ticket::Awaited(_), Some(error)) => {
+                return Poll::Ready(Err(error.clone()));
+            }
+            (Ticket::Awaited(waker), None) => waker.clone_from(cx.waker()),
+            (ticket @ Ticket::Pending, None) => *ticket = Ticket::Awaited(cx.waker().clone()),
+            _ => {
+                self.mailbox = None;
+                return Poll::Ready(Ending::take(desk, self.ticket).ok_or_else(polled_twice));
+            }
         }
-        self.mailbox = None;
-        Poll::Ready(match desk.redeem(self.ticket) {
-            Ticket::Done(completion) => Ok(completion),
-            _ => Err(polled_twice()),
-        })
+        Poll::Pending
     }
 
+    #[cold]
     #[inline(never)]
     fn abandon(mailbox: &Mailbox<D>, ticket: usize) {
-        let mut state = lock(mailbox);
-        let desk = &mut state.desk;
-        let (mut reader, mut litter) = (None, None);
-        match std::mem::replace(&mut desk.tickets[ticket], Ticket::Abandoned) {
-            Ticket::Done(completion) => {
-                desk.redeem(ticket);
-                if is_incoming(&completion) {
-                    desk.messages.push_back(completion);
-                    reader = desk.line(Turn::Message).head();
-                } else {
-                    litter = Some(Ticket::Done(completion));
-                }
-            }
-            pending => litter = Some(pending),
+        let mut desk = mailbox.lock();
+        if let Ticket::Pending | Ticket::Awaited(_) = desk.tickets[ticket] {
+            desk.tickets[ticket] = Ticket::Abandoned;
+            return;
         }
-        drop(state);
-        drop(litter);
-        reader.into_iter().for_each(Waker::wake);
+        let ending = Ending::take(&mut desk, ticket);
+        match ending {
+            Some(Ending::Done(message)) if is_incoming(&message) => {
+                desk.messages.push_back(message);
+                let reader = desk.line(Turn::Message).head();
+                drop(desk);
+                reader.into_iter().for_each(Waker::wake);
+            }
+            // Its memory is dropped after the lock.
+            _ => drop(desk),
+        }
     }
 }
 
-#[inline(never)]
-fn wait(waker: &mut Option<Waker>, cx: &Context<'_>, failure: Option<&Error>) -> Poll<Error> {
-    match (failure, waker) {
-        (Some(error), _) => return Poll::Ready(error.clone()),
-        (None, Some(waker)) => waker.clone_from(cx.waker()),
-        (None, waker) => *waker = Some(cx.waker().clone()),
+/// What a finished ticket held.
+pub(super) enum Ending<D> {
+    Returned(Buffer),
+    Done(Completion<D>),
+}
+
+impl<D: Details> Ending<D> {
+    fn take(desk: &mut Desk<D>, ticket: usize) -> Option<Self> {
+        let returned = desk.redeem_buffer(ticket).map(Self::Returned);
+        returned.or_else(|| desk.redeem(ticket).map(Self::Done))
     }
-    Poll::Pending
 }
 
 #[cold]
@@ -110,27 +115,36 @@ impl<Q: Pollable, S: Operand> Future for InFlight<'_, Q, S> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.get_mut().claim.poll(cx).map(|completion| match completion {
-            Ok(completion) if completion.is_ok() => S::from_payload(completion.into_payload())
-                .ok_or_else(|| Refused::new(foreign_tag(), None)),
-            other => Err(failed(other)),
-        })
+        let claim = &mut self.get_mut().claim;
+        let returned = claim.mailbox.and_then(|mailbox| mailbox.lock().redeem_buffer(claim.ticket));
+        let Some(buffer) = returned else { return poll_slowly(claim, cx) };
+        claim.mailbox = None;
+        Poll::Ready(succeeded(Payload::Buffer(buffer)))
     }
 }
 
-#[cold]
-fn failed<D: Details, S: Operand>(completion: Result<Completion<D>>) -> Refused<S> {
-    match completion {
-        Ok(completion) => {
-            let error = completion.result().err().unwrap_or_else(foreign_tag);
-            Refused::new(error, S::from_payload(completion.into_payload()))
-        }
-        Err(error) => Refused::new(error, None),
-    }
+#[inline(always)]
+fn succeeded<S: Operand>(payload: Payload) -> Result<S, Refused<S>> {
+    S::from_payload(payload).ok_or_else(|| Refused::new(foreign_tag(), None))
+}
+
+#[inline(never)]
+fn poll_slowly<D: Details, S: Operand>(
+    claim: &mut Claim<'_, D>,
+    cx: &Context<'_>,
+) -> Poll<Result<S, Refused<S>>> {
+    claim.poll(cx).map(|ticket| match ticket {
+        Ok(Ending::Returned(buffer)) => succeeded(Payload::Buffer(buffer)),
+        Ok(Ending::Done(completion)) => match completion.result() {
+            Ok(()) => succeeded(completion.into_payload()),
+            Err(error) => Err(Refused::new(error, S::from_payload(completion.into_payload()))),
+        },
+        Err(error) => Err(Refused::new(error, None)),
+    })
 }
 
 #[cold]
-fn foreign_tag() -> Error {
+pub(super) fn foreign_tag() -> Error {
     Error::invalid("poll", "a request that was posted directly took this request's tag")
 }
 

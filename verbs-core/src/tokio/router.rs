@@ -7,6 +7,7 @@ use std::task::Waker;
 use tokio::sync::oneshot;
 
 use super::completion_queue::Consumer;
+use super::glue::Batch;
 use super::mailbox::{Afterwards, MAX_NOTICES, Mailbox, is_incoming, ticket_of};
 use crate::completion::Details;
 use crate::util::lock;
@@ -101,13 +102,11 @@ impl<D: Details> Router<D> {
     }
 
     fn attach(&mut self, id: ConnectionId, mailbox: Arc<Mailbox<D>>) {
-        let (mut state, is_sole) = (lock(&mailbox), id == self.sole);
-        state
-            .desk
-            .messages
+        let (mut desk, is_sole) = (mailbox.lock(), id == self.sole);
+        desk.messages
             .extend(self.early.extract_if(.., |early| is_sole || address(early).contains(&id)));
-        state.desk.rouse(&mut self.afterwards);
-        drop(state);
+        desk.rouse(&mut self.afterwards);
+        drop(desk);
         self.mailboxes.insert(id, mailbox);
         self.afterwards.carry_out();
     }
@@ -121,7 +120,7 @@ impl<D: Details> Router<D> {
     fn set_aside(&mut self, completion: Completion<D>) {
         let is_notice = completion.operation == Operation::RemoteWrite;
         if is_notice && let Some(mailbox) = self.mailboxes.get_mut(self.sole) {
-            let desk = &mut lock(mailbox).desk;
+            let desk = &mut mailbox.lock();
             desk.deliver(completion, &mut self.afterwards);
             desk.rouse(&mut self.afterwards);
         } else if is_incoming(&completion)
@@ -136,7 +135,7 @@ impl<D: Details> Router<D> {
     pub fn fail(&mut self, error: &Error) {
         self.run_errands();
         for (_, mailbox) in self.mailboxes.iter_mut() {
-            lock(mailbox).desk.fail(error, &mut self.afterwards);
+            mailbox.lock().fail(error, &mut self.afterwards);
         }
         self.afterwards.wakers.append(&mut self.retries);
         self.drains.clear();
@@ -145,33 +144,34 @@ impl<D: Details> Router<D> {
 }
 
 impl<D: Details> Consumer<D> for Router<D> {
-    /// A run of completions for one mailbox shares one look-up, one lock and one wake-up.
+    /// A run of completions for one mailbox shares one look-up, one lock and one wake-up. The count
+    /// only says whether there were any.
     #[inline(always)]
-    fn consume(&mut self, mut completions: impl Iterator<Item = Completion<D>>) -> usize {
-        let (mut count, mut next) = (0, completions.next());
-        while let Some(mut completion) = next {
+    fn consume(&mut self, mut completions: impl Batch<D>) -> usize {
+        let mut next = completions.next();
+        let found = usize::from(next.is_some());
+        while let Some(completion) = next.take() {
             // A queue is attached before it posts, so its errand can be seen by now.
             self.run_errands();
-            let to @ [preferred, owner] = address(&completion);
-            let has_own = preferred == owner || self.mailboxes.get_mut(preferred).is_some();
-            let Some(mailbox) = self.mailboxes.get_mut(if has_own { preferred } else { owner })
-            else {
-                self.set_aside(completion);
-                (count, next) = (count + 1, completions.next());
-                continue;
-            };
-            let mut state = lock(mailbox);
-            next = loop {
-                state.desk.deliver(completion, &mut self.afterwards);
-                count += 1;
-                match completions.next() {
-                    Some(another) if address(&another) == to => completion = another,
-                    other => break other,
+            let [preferred, owner] = address(&completion);
+            let has_own = preferred != owner && self.mailboxes.get_mut(preferred).is_some();
+            match self.mailboxes.get_mut(if has_own { preferred } else { owner }) {
+                Some(mailbox) => {
+                    let (mut desk, connection) = (mailbox.lock(), completion.connection);
+                    desk.deliver(completion, &mut self.afterwards);
+                    // If its connection has a mailbox too, its sends and its messages part ways.
+                    if owner == connection || (preferred == connection && !has_own) {
+                        next = desk.deliver_run(&mut completions, owner, connection);
+                    }
+                    desk.rouse(&mut self.afterwards);
                 }
-            };
-            state.desk.rouse(&mut self.afterwards);
+                None => self.set_aside(completion),
+            }
+            if next.is_none() {
+                next = completions.next();
+            }
         }
         self.afterwards.carry_out();
-        count
+        found
     }
 }
