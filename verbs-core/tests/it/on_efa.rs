@@ -22,7 +22,13 @@ fn real(provider: &'static str) -> Network<Provider> {
 }
 
 on_the_mock!(Efa, mocked);
-tests!(refusals, Efa, [], mocked(Mock::builder()), [a_refusal_with_nothing_in_flight_is_retried]);
+tests!(
+    quiet,
+    Efa,
+    [],
+    mocked(Mock::builder().watch_buffers(false)),
+    [a_refusal_with_nothing_in_flight_is_retried, warm_requests_allocate_nothing]
+);
 on_any_device!(tcp, Efa, [ignore = "needs libfabric"], real("tcp;ofi_rxm"));
 on_any_device!(shm, Efa, [ignore = "needs libfabric"], real("shm"));
 

@@ -13,7 +13,13 @@ fn mocked(builder: Builder) -> Network<()> {
 }
 
 on_the_mock!(Urma, mocked);
-tests!(refusals, Urma, [], mocked(Mock::builder()), [a_refusal_with_nothing_in_flight_is_retried]);
+tests!(
+    quiet,
+    Urma,
+    [],
+    mocked(Mock::builder().watch_buffers(false)),
+    [a_refusal_with_nothing_in_flight_is_retried, warm_requests_allocate_nothing]
+);
 
 fn open(network: &Network<()>, index: usize) -> Context {
     urma::devices_in(&network.mock().urma()).unwrap()[index].open().unwrap()
