@@ -2,10 +2,9 @@
 //! completions.
 
 use rdma_examples::{Fabric, Result};
-use verbs_core::Pool;
 use verbs_core::tokio::Polling;
+use verbs_core::{Buffer, Pool};
 
-use crate::buffers::{fill, for_each_message};
 use crate::{DEPTH, SIZE};
 
 const CAPACITY: u32 = 4 * DEPTH as u32;
@@ -32,6 +31,15 @@ macro_rules! rounds {
         }
         Ok(received)
     }};
+}
+
+/// Receives are at even places, and sends at odd ones.
+fn fill(pool: &Pool) -> Result<[Option<Buffer>; 2 * DEPTH]> {
+    let mut buffers = [const { None }; 2 * DEPTH];
+    for place in &mut buffers {
+        *place = Some(pool.take_copy(&[0; SIZE])?);
+    }
+    Ok(buffers)
 }
 
 #[cold]
@@ -87,10 +95,12 @@ async fn batched(rounds: usize) -> Result<usize> {
     let mut cq = AsyncCompletionQueue::new(cq, Polling::busy())?;
     let (mut buffers, mut received) = (fill(&Pool::new(&domain, 2 * DEPTH, SIZE)?)?, 0);
     for _ in 0..rounds {
-        for_each_message(&mut buffers, |(sink, sink_tag), (source, source_tag)| {
-            qp.post_recv(sink, sink_tag)?;
-            Ok(qp.post_send(source, source_tag)?)
-        })?;
+        for index in 0..DEPTH {
+            let Some(sink) = buffers[2 * index].take() else { return lost() };
+            qp.post_recv(sink, 2 * index as u64)?;
+            let Some(source) = buffers[2 * index + 1].take() else { return lost() };
+            qp.post_send(source, 2 * index as u64 + 1)?;
+        }
         let mut left = buffers.len();
         while left > 0 {
             let each = |completion: Completion| {

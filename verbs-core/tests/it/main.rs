@@ -62,7 +62,6 @@ macro_rules! on_the_mock {
     };
 }
 
-mod allocations;
 mod on_efa;
 mod on_urma;
 mod on_verbs;

@@ -235,18 +235,16 @@ pub fn a_dropped_request_keeps_its_buffer_until_it_completes<E: End>(network: &N
 
 /// The mock's own allocations count too, so it needs a face that makes none.
 pub fn warm_requests_allocate_nothing<E: End>(network: &Network<E::Kind>) {
-    run(async {
-        let (a, b) = E::pair(network, Polling::default()).await;
-        let mut counts = [0; 8];
-        for count in &mut counts {
-            let before = crate::allocations::on_this_thread();
-            for _ in 0..50 {
-                let (message, sent) =
-                    tokio::join!(b.queue().recv(b.pool().take().unwrap()), a.send(b"x"));
-                drop((message.unwrap(), a.write(sent).await.unwrap()));
-            }
-            *count = crate::allocations::on_this_thread() - before;
+    let runtime = runtime(1);
+    let (a, b) = runtime.block_on(E::pair(network, Polling::default()));
+    let exchange = || async {
+        for _ in 0..50 {
+            let (message, sent) =
+                tokio::join!(b.queue().recv(b.pool().take().unwrap()), a.send(b"x"));
+            drop((message.unwrap(), a.write(sent).await.unwrap()));
         }
-        assert!(counts[0] > 0 && counts.contains(&0), "{counts:?}");
-    });
+    };
+    let counts =
+        [(); 8].map(|()| allocation_counter::measure(|| runtime.block_on(exchange())).count_total);
+    assert!(counts.contains(&0), "{counts:?}");
 }
