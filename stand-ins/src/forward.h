@@ -1,6 +1,6 @@
 /* What the stand-in libraries are made of. `cargo xtask dist` writes one macro call per symbol.
  *
- * Every exported function takes at most eight words and returns at most one. On x86-64 and aarch64
+ * Every exported function takes at most nine words and returns at most one. On x86-64 and aarch64
  * a function of exactly that shape can therefore pass on the arguments of any of them. */
 
 #include <errno.h>
@@ -12,7 +12,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#define WORDS long a, long b, long c, long d, long e, long f, long g, long h
+#define WORDS long a, long b, long c, long d, long e, long f, long g, long h, long i
 typedef long (*function)(WORDS);
 
 /* The engine's. The first gives null, with errno set, for what it cannot do. */
@@ -42,7 +42,7 @@ static inline bool forward(_Atomic function *cache, const char *name, long *resu
     if (!entry)
         atomic_store(cache, entry = rdma_mock_entry(LIBRARY, name));
     if (entry)
-        *result = entry(a, b, c, d, e, f, g, h);
+        *result = entry(a, b, c, d, e, f, g, h, i);
     pthread_setcancelstate(cancel_state, NULL);
     return entry;
 }
@@ -72,13 +72,13 @@ static inline bool await_event(int fd)
     return true;
 }
 
-#define FORWARDS(symbol, name, failure, ready)                                               \
-    long symbol(WORDS)                                                                       \
-    {                                                                                        \
-        long result;                                                                         \
-        if ((ready) && forward(&caches[__COUNTER__], name, &result, a, b, c, d, e, f, g, h)) \
-            return result;                                                                   \
-        return failure;                                                                      \
+#define FORWARDS(symbol, name, failure, ready)                                                  \
+    long symbol(WORDS)                                                                          \
+    {                                                                                           \
+        long result;                                                                            \
+        if ((ready) && forward(&caches[__COUNTER__], name, &result, a, b, c, d, e, f, g, h, i)) \
+            return result;                                                                      \
+        return failure;                                                                         \
     }
 
 #define FUNCTION(symbol, name, failure) FORWARDS(symbol, name, failure, true)

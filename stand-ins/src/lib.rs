@@ -24,6 +24,7 @@ fn find(library: &str, name: &str) -> Result<Option<*const c_void>, c_int> {
             found => found,
         },
         "librdmacm.so.1" => process::fabric()?.cm().functions().address_of(name),
+        "liburma.so.0" => process::fabric()?.urma().functions().address_of(name),
         "libefamock-fi.so" if name == "fi_prov_ini" => Some(libfabric_provider as *const c_void),
         _ => None,
     })
@@ -77,6 +78,16 @@ pub unsafe extern "C" fn rdma_mock_descriptor(name: *const c_char, object: *cons
             b"ibv_get_cq_event" => (*object.cast::<ibv_comp_channel>()).fd,
             b"ibv_get_async_event" => (*object.cast::<ibv_context>()).async_fd,
             b"rdma_get_cm_event" => (*object.cast::<rdma_event_channel>()).fd,
+            b"urma_get_async_event" => {
+                let context = &*object.cast::<urma_sys::urma_context_t>();
+                let device = CStr::from_ptr((*context.dev).name.as_ptr()).to_string_lossy();
+                // Bonding never blocks.
+                if device.starts_with(urma_sys::bonding::DEVICE_PREFIX) {
+                    -1
+                } else {
+                    context.async_fd
+                }
+            }
             _ => -1,
         }
     }

@@ -47,7 +47,7 @@ pub(super) fn capabilities(state: &State, index: usize) -> urma_device_cap_t {
         max_jfr_depth: device.max_queue_depth,
         max_jfs_inline_len: device.max_inline.min(208),
         max_jfs_sge: device.max_sge.min(13),
-        max_jfs_rsge: 1,
+        max_jfs_rsge: 2,
         max_jfr_sge: device.max_sge.min(4),
         max_msg_size: device.max_message_size.min(65536).into(),
         max_read_size: longest_transfer,

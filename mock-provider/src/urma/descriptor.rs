@@ -7,34 +7,26 @@ use super::jetty::Jetty;
 use super::segment::Segment;
 use super::{Abi, enter, given, status};
 use crate::engine::arguments::require;
-use crate::engine::{Handle, Object, Result, State, enter_infallible};
+use crate::engine::{Handle, Result, State};
 
 const RECORD_LEN: usize = 48;
 const EXTENSION_OFFSET: usize = RECORD_LEN + size_of::<u32>();
 /// The members of a bonding device.
 const PATHS: usize = 2;
-const BLOB_WORDS: usize = (EXTENSION_OFFSET + SEGMENT_EXTENSION_LEN).div_ceil(8);
-
-struct Blob;
-
-impl Object for Blob {
-    type C = [u64; BLOB_WORDS];
-    const KIND: &'static str = "descriptor";
-}
+/// How much longer a jetty's record was in June 2026.
+const JUNE_EXTRA_LEN: usize = 32;
 
 /// Makes a blob of a record and, unless it is empty, an extension. Gives its start and length.
-unsafe fn export<T>(
-    state: &mut State,
-    device: usize,
-    record: T,
-    extension: &[u8],
-) -> (*mut T, u32) {
-    let start = state.adopt(device, &[], [0; BLOB_WORDS], Blob).c().cast::<u8>();
+///
+/// It is on the C heap, because programs also pass blobs of their own to the `put` calls.
+unsafe fn export<T>(record: T, extension: &[u8]) -> Result<(*mut T, u32)> {
+    let length = if extension.is_empty() { RECORD_LEN } else { EXTENSION_OFFSET + extension.len() };
+    let start = libc::calloc(length + JUNE_EXTRA_LEN, 1).cast::<u8>();
+    require(!start.is_null()).or(Err(libc::ENOMEM))?;
     start.cast::<T>().write(record);
     start.add(RECORD_LEN).cast::<u32>().write(extension.len() as u32);
     start.add(EXTENSION_OFFSET).copy_from(extension.as_ptr(), extension.len());
-    let length = if extension.is_empty() { RECORD_LEN } else { EXTENSION_OFFSET + extension.len() };
-    (start.cast(), length as u32)
+    Ok((start.cast(), length as u32))
 }
 
 fn jetty_extension_len(locals: usize, targets: usize) -> usize {
@@ -79,10 +71,9 @@ pub(super) unsafe extern "C" fn urma_get_rjetty(
                 .with_has_user_info(extension.is_some().into()),
             ..Default::default()
         };
-        (*blob, *length) =
-            export(state, jetty.owner().device(), record, &extension.unwrap_or_default());
+        (*blob, *length) = export(record, &extension.unwrap_or_default())?;
         if context.model.abi == Abi::June2026 {
-            *length += 32;
+            *length += JUNE_EXTRA_LEN as u32;
         }
         Ok(())
     }))
@@ -100,23 +91,17 @@ pub(super) unsafe extern "C" fn urma_get_seg_ctx(
         let mut record = (*segment.c()).seg;
         record.attr = record.attr.with_has_user_info(is_bonding.into());
         let extension = if is_bonding { &[0; SEGMENT_EXTENSION_LEN][..] } else { &[] };
-        (*blob, *length) = export(state, segment.owner().device(), record, extension);
+        (*blob, *length) = export(record, extension)?;
         Ok(())
     }))
 }
 
-unsafe fn put<T>(call: &'static str, blob: *mut T) {
-    if !blob.is_null() {
-        enter_infallible(call, blob.cast(), |state, blob: Handle<Blob>| state.retire(blob.owner()));
-    }
-}
-
 pub(super) unsafe extern "C" fn urma_put_rjetty(blob: *mut urma_rjetty_t) {
-    put("urma_put_rjetty", blob);
+    libc::free(blob.cast());
 }
 
 pub(super) unsafe extern "C" fn urma_put_seg_ctx(blob: *mut urma_seg_t) {
-    put("urma_put_seg_ctx", blob);
+    libc::free(blob.cast());
 }
 
 /// The length that a blob claims for its extension. Import has no other.

@@ -31,6 +31,11 @@ pub(super) unsafe extern "C" fn urma_rearm_jfc(
         require(jfc.has_channel || !jfc.context.model.is_bonding)?;
         if jfc.sequence_lag == 0 {
             state.arm(jfc.cq, solicited_only);
+            // The doorbell says how far the program has read, and UMDK's sample counts on an event for
+            // what it has not.
+            if !jfc.context.model.is_strict && !solicited_only && state.cqs[jfc.cq].len() > 0 {
+                state.notify(jfc.cq);
+            }
         } else {
             let detail = "the device ignores it unless each event had an urma_ack_jfc call first";
             state.violation(Rule::Hang, jfc, detail);

@@ -16,4 +16,5 @@ mod libfabric_judges;
 mod other_judges;
 mod programs;
 mod runner;
+mod urma_judges;
 mod verbs_judges;

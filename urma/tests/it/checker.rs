@@ -220,12 +220,12 @@ fn unimporting_a_target_under_its_request() {
 }
 
 #[test]
-fn never_putting_a_descriptor_back() {
+fn never_freeing_a_token_id() {
     let rig = strict();
     rig.fabric.take_leaks();
-    unsafe { rig.lib.urma_get_rjetty(rig.a.jetty, &mut null_mut(), &mut 0) }.unwrap();
+    unsafe { rig.lib.urma_alloc_token_id(rig.a.context) };
     let leaks = rig.fabric.take_leaks();
     assert!(
-        matches!(&leaks[..], [leak] if (leak.rule(), leak.call()) == (Rule::Leak, "urma_get_rjetty"))
+        matches!(&leaks[..], [leak] if (leak.rule(), leak.call()) == (Rule::Leak, "urma_alloc_token_id"))
     );
 }

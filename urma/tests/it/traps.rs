@@ -284,6 +284,7 @@ fn a_descriptor_leaves_its_tp_type_at_rtp_which_um_refuses() {
     assert!(len == 48 && rig.import(blob).is_null());
     unsafe { (*blob).tp_type = URMA_UTP };
     assert!(!rig.import(blob).is_null());
+    unsafe { rig.lib.urma_put_rjetty(blob) }.unwrap();
 }
 
 #[test]
