@@ -54,7 +54,8 @@ fn describe(device: &Device) -> Result {
     }
     for (number, port) in it.ports().iter().enumerate() {
         let mtu = port.mtu().map(|mtu| format!(", MTU {mtu}"));
-        let speed = port.speed_mbps().map(|speed| format!(", {} Gbit/s", f64::from(speed) / 1e3));
+        let speed =
+            port.megabits_per_second().map(|speed| format!(", {} Gbit/s", f64::from(speed) / 1e3));
         let details = mtu.unwrap_or_default() + &speed.unwrap_or_default();
         println!("    port {number}       {}, {} lanes{details}", port.state(), port.lanes());
     }

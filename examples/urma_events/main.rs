@@ -94,7 +94,7 @@ impl Server {
 
     /// Echoes `messages` on each jetty, and gives how often it waited.
     fn serve(mut self, messages: u32) -> Result<u64> {
-        let mut wakes = 0;
+        let (mut wakes, mut events) = (0, self.cq.context().events()?);
         while !self.connections.is_empty() {
             // This acknowledges the last event, rearms, polls once more, and only then sleeps.
             let mut completions = self.cq.wait(PATIENCE)?.peekable();
@@ -115,7 +115,7 @@ impl Server {
                     self.connections.remove(id);
                 }
             }
-            while let Some(event) = self.cq.context().next_event(Some(Duration::ZERO))? {
+            while let Some(event) = events.poll()? {
                 println!("the device reports {event:?}");
             }
         }

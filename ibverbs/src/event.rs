@@ -3,14 +3,15 @@
 //! A destroy blocks while one of its object's events is unacknowledged, so each event is translated
 //! and acknowledged as it is read. Pollers read them too, while they wait for a queue pair to drain.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, Weak};
-use std::task::Waker;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use verbs_core::provider::{Deadline, Signal, WaitSet, lock, set_nonblocking, wait_readable};
+use verbs_core::provider::{
+    MOST_WAITING_EVENTS, Signal, Subscribers, Subscription, lock, set_nonblocking,
+};
 
 use crate::call::status;
 use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
@@ -65,8 +66,6 @@ pub enum Event {
     Missed(u64),
 }
 
-const MOST_WAITING: usize = 4096;
-
 /// Reads a context's events, and passes them on.
 #[derive(Default)]
 pub(crate) struct Hub(Mutex<Audience>);
@@ -76,12 +75,7 @@ struct Audience {
     is_nonblocking: bool,
     /// By the address of the C object.
     objects: BTreeMap<usize, (ConnectionId, Arc<Signal>)>,
-    subscribers: Vec<Weak<Inbox>>,
-}
-
-struct Inbox {
-    waiting: Mutex<(VecDeque<Event>, u64)>,
-    waker: Waker,
+    subscribers: Subscribers<Event>,
 }
 
 /// Names a C object in events for as long as it lives.
@@ -115,12 +109,9 @@ impl Context {
     /// Subscribes to the device's events. Every subscriber sees every event from now on.
     #[doc(alias = "ibv_get_async_event")]
     pub fn events(&self) -> Result<Events> {
-        let set = WaitSet::new(self.async_fd()?)?;
-        let inbox = Arc::new(Inbox { waiting: Mutex::default(), waker: set.waker() });
-        let subscribers = &mut lock(&self.hub().0).subscribers;
-        subscribers.retain(|inbox| inbox.strong_count() > 0);
-        subscribers.push(Arc::downgrade(&inbox));
-        Ok(Events { set, inbox, context: self.clone() })
+        let subscription =
+            lock(&self.hub().0).subscribers.subscribe(self.async_fd()?, Event::Missed)?;
+        Ok(Events { subscription, context: self.clone() })
     }
 
     fn async_fd(&self) -> Result<BorrowedFd<'_>> {
@@ -142,7 +133,7 @@ impl Context {
             set_nonblocking(self.async_fd()?)?;
             audience.is_nonblocking = true;
         }
-        for _ in 0..MOST_WAITING {
+        for _ in 0..MOST_WAITING_EVENTS {
             let mut raw = sys::ibv_async_event::default();
             // SAFETY: the context is open, and the call only writes the event.
             match status("ibv_get_async_event", || unsafe {
@@ -155,11 +146,7 @@ impl Context {
             let event = audience.translate(&raw);
             // SAFETY: the event was just read, so its object cannot have been destroyed.
             unsafe { self.library().ibv_ack_async_event(&mut raw) }?;
-            audience
-                .subscribers
-                .iter()
-                .filter_map(Weak::upgrade)
-                .for_each(|inbox| inbox.push(event));
+            audience.subscribers.publish(event);
         }
         Ok(())
     }
@@ -201,58 +188,29 @@ impl Audience {
     }
 }
 
-impl Inbox {
-    fn push(&self, event: Event) {
-        let (events, missed) = &mut *lock(&self.waiting);
-        if events.len() == MOST_WAITING {
-            events.pop_front();
-            *missed += 1;
-        }
-        events.push_back(event);
-        self.waker.wake_by_ref();
-    }
-
-    fn pop(&self) -> Option<Event> {
-        match &mut *lock(&self.waiting) {
-            (events, 0) => events.pop_front(),
-            (_, missed) => Some(Event::Missed(std::mem::take(missed))),
-        }
-    }
-}
-
 /// A subscription to a device's [`Event`]s, which are acknowledged already.
 ///
 /// After [`poll`](Self::poll) has given `None`, its descriptor becomes readable when there may be more.
 pub struct Events {
-    set: WaitSet,
-    inbox: Arc<Inbox>,
+    subscription: Subscription<Event>,
     context: Context,
 }
 
 impl Events {
     /// The next event, if there is one now.
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        self.set.reset();
-        let read = self.context.read_events();
-        self.inbox.pop().map_or(read.map(|()| None), |event| Ok(Some(event)))
+        self.subscription.poll(|| self.context.read_events())
     }
 
     /// Waits for the next event. Gives `None` if `timeout` passes first.
     pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let deadline = Deadline::after(timeout);
-        loop {
-            let event = self.poll()?;
-            if event.is_some() || deadline.has_passed() {
-                return Ok(event);
-            }
-            wait_readable(self.as_fd(), deadline)?;
-        }
+        self.subscription.wait(timeout, || self.context.read_events())
     }
 }
 
 impl AsFd for Events {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.set.as_fd()
+        self.subscription.as_fd()
     }
 }
 

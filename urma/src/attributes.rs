@@ -146,7 +146,7 @@ impl Port {
     }
 
     /// The speed that the driver reports, in Mbit/s.
-    pub fn speed_mbps(&self) -> Option<u32> {
+    pub fn megabits_per_second(&self) -> Option<u32> {
         const SPEEDS: [u32; 14] = [
             10, 100, 1_000, 2_500, 5_000, 10_000, 14_000, 25_000, 40_000, 50_000, 100_000, 200_000,
             400_000, 800_000,

@@ -6,13 +6,13 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use verbs_core::provider::{DomainId, leak, set_nonblocking};
+use verbs_core::provider::{DomainId, Subscribers, leak, set_nonblocking};
 
 use crate::call::{Raw, pointer, status};
 use crate::device::Scan;
 use crate::{
     BondingLevel, BondingMode, ConnectionId, ContextOptions, Device, DeviceAttributes, Eid,
-    EidEntry, Error, ErrorKind, Library, Result, TpType, TransportMode, sys,
+    EidEntry, Error, ErrorKind, Event, Library, Result, TpType, TransportMode, sys,
 };
 
 /// A device opened on one of its EIDs. Clones share it, and everything made from it keeps it open.
@@ -34,8 +34,8 @@ pub(crate) struct Shared {
     pub is_multipath: bool,
     /// The connection of each queue that an event may name, by its handle's address.
     pub subjects: Mutex<HashMap<usize, ConnectionId>>,
-    /// Keeps event readers apart, so that a readable descriptor means an event.
-    pub event_reader: Mutex<()>,
+    /// Its lock keeps event readers apart, so that a readable descriptor means an event.
+    pub subscribers: Mutex<Subscribers<Event>>,
     /// The library's descriptors are known to be laid out as ours.
     pub has_known_layout: AtomicBool,
 }
@@ -68,13 +68,13 @@ impl Context {
             tp_type: options.tp_type,
             is_multipath: options.bonding.is_some_and(|(mode, _)| mode != BondingMode::Standalone),
             subjects: Mutex::default(),
-            event_reader: Mutex::default(),
+            subscribers: Mutex::default(),
             has_known_layout: (library.generation() != sys::Generation::Current).into(),
         }));
         if let Some((mode, level)) = options.bonding {
             context.set_bonding(mode, level)?;
         }
-        context.event_fd().map(set_nonblocking).transpose()?;
+        context.async_fd().map(set_nonblocking).transpose()?;
         Ok(context)
     }
 
@@ -146,8 +146,7 @@ impl Context {
         if self.is_bonding() { (1 << sys::bonding::IMMEDIATE_BITS) - 1 } else { u64::MAX }
     }
 
-    /// Readable when [`next_event`](Self::next_event) has something to give.
-    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn async_fd(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the field is set once, and the descriptor stays open as long as the context.
         unsafe {
             let fd = (*self.as_raw()).async_fd;

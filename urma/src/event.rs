@@ -1,9 +1,10 @@
 //! Asynchronous events: what happens to a device or a queue outside any request.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rdma_sys_support::errno;
-use verbs_core::provider::{Deadline, lock, wait_readable};
+use verbs_core::provider::{Deadline, MOST_WAITING_EVENTS, Subscription, lock, wait_readable};
 
 use crate::call::failure;
 use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
@@ -35,29 +36,58 @@ pub enum Event {
     DeviceFatal,
     /// An event of a type that this release does not know.
     Other(u32),
+    /// This many events were discarded, because 4,096 were waiting already.
+    Missed(u64),
+}
+
+/// A subscription to a context's [`Event`]s.
+///
+/// After [`poll`](Self::poll) has given `None`, its descriptor becomes readable when there may be more.
+#[derive(Debug)]
+pub struct Events {
+    subscription: Subscription<Event>,
+    context: Context,
+}
+
+impl Events {
+    /// The next event, if there is one now.
+    pub fn poll(&mut self) -> Result<Option<Event>> {
+        self.subscription.poll(|| self.context.read_events())
+    }
+
+    /// Waits for the next event. Gives `None` if `timeout` passes first.
+    pub fn wait(&mut self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        self.subscription.wait(timeout, || self.context.read_events())
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.subscription.as_fd()
+    }
 }
 
 impl Context {
-    /// Gives the next event, or `None` if `timeout` passes first. `None` waits without end.
+    /// Subscribes to the device's events. Every subscriber sees every event from now on.
     #[doc(alias = "urma_get_async_event")]
-    pub fn next_event(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
-        let deadline = Deadline::after(timeout);
-        let fd = self.event_fd().ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, "next_event", "the device reports no events")
-        })?;
-        while wait_readable(fd, deadline)? {
-            let _alone = lock(&self.0.event_reader);
+    pub fn events(&self) -> Result<Events> {
+        let none = || Error::new(ErrorKind::Unsupported, "events", "the device reports no events");
+        let subscription = lock(&self.0.subscribers)
+            .subscribe(self.async_fd().ok_or_else(none)?, Event::Missed)?;
+        Ok(Events { subscription, context: self.clone() })
+    }
+
+    /// Passes what the device has to the subscribers.
+    fn read_events(&self) -> Result<()> {
+        let (subscribers, now) = (lock(&self.0.subscribers), Deadline::after(Some(Duration::ZERO)));
+        for _ in 0..MOST_WAITING_EVENTS {
             // Bonding reads uninitialised memory if it is asked when there is no event.
-            if wait_readable(fd, Deadline::after(Some(Duration::ZERO)))?
-                && let Some(event) = self.read_event()?
-            {
-                return Ok(Some(event));
-            }
-            if deadline.has_passed() {
+            if !self.async_fd().map_or(Ok(false), |fd| wait_readable(fd, now))? {
                 break;
             }
+            self.read_event()?.into_iter().for_each(|event| subscribers.publish(event));
         }
-        Ok(None)
+        Ok(())
     }
 
     fn read_event(&self) -> Result<Option<Event>> {

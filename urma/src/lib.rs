@@ -7,7 +7,7 @@
 //! use urma::{CompletionQueue, Device, Jetty, JettyDescriptor, Pool};
 //!
 //! # fn exchange(ours: Vec<u8>) -> Vec<u8> { ours }
-//! let context = Device::named("udma2")?.open()?;
+//! let context = Device::first()?.open()?;
 //! let pool = Pool::new(&context, 64, 4096)?;
 //! let mut cq = CompletionQueue::new(&context, 1024)?;
 //! let mut jetty = Jetty::builder(&cq).build()?;
@@ -61,7 +61,7 @@ pub use context::Context;
 pub use descriptor::{JettyDescriptor, RegionDescriptor, TargetKind};
 pub use device::{Device, devices, devices_in};
 pub use eid::{Eid, EidEntry, JettyId};
-pub use event::Event;
+pub use event::{Event, Events};
 #[cfg(feature = "tracing")]
 pub use log::forward_log;
 pub use mode::{Connectionless, Mode, Rc, Rm, TpType, TransportMode, Um};

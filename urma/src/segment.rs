@@ -191,8 +191,8 @@ impl Context {
 
     /// The C handle of a [`Pool`](crate::Pool)'s, a buffer's or exposed memory's segment here, for
     /// raw requests. It is valid while that memory stays registered.
-    pub fn segment_as_raw(&self, memory: &impl Registered) -> Result<*mut sys::urma_target_seg_t> {
-        let segment = memory.registration::<Segment>("segment_as_raw", self.0.domain)?;
+    pub fn raw_region(&self, memory: &impl Registered) -> Result<*mut sys::urma_target_seg_t> {
+        let segment = memory.registration::<Segment>("raw_region", self.0.domain)?;
         Ok(segment.raw.map_or(ptr::null_mut(), Raw::get))
     }
 }

@@ -16,13 +16,13 @@
 //! # }
 //! ```
 
-use std::time::Duration;
+use std::os::fd::AsFd;
 
 use verbs_core::provider::{Attachable, Readable};
 
 use crate::{
     AtomicValue, Completion, CompletionQueue, CompletionQueueHandle, ConnectionId, Connectionless,
-    Context, Error, ErrorKind, Event, Jetty, JettyDescriptor, Mode, Notify, Rc, Refused,
+    Context, Error, ErrorKind, Event, Events, Jetty, JettyDescriptor, Mode, Notify, Rc, Refused,
     RegionDescriptor, RemoteRegion, RemoteSlice, Result, Rm, SendOptions, SendQueue, Sink, Source,
     Target, UnboundJetty,
 };
@@ -190,19 +190,18 @@ impl UnboundJetty {
     }
 }
 
-/// A context's [`Event`]s. With several readers, each event goes to one of them.
+/// A context's [`Event`]s. Each watcher sees every one.
 #[derive(Debug)]
 pub struct AsyncEvents {
     readable: Readable,
-    context: Context,
+    events: Events,
 }
 
 impl AsyncEvents {
     /// Watches `context` on the current runtime.
     pub fn new(context: &Context) -> Result<Self> {
-        let none = || Error::new(ErrorKind::Unsupported, "events", "the device reports no events");
-        let readable = Readable::new(context.event_fd().ok_or_else(none)?)?;
-        Ok(Self { readable, context: context.clone() })
+        let events = context.events()?;
+        Ok(Self { readable: Readable::new(events.as_fd())?, events })
     }
 
     /// Waits for the next event.
@@ -211,6 +210,6 @@ impl AsyncEvents {
     ///
     /// An event is taken only in the poll that ends the future, so none is lost.
     pub async fn next(&mut self) -> Result<Event> {
-        self.readable.until(|| self.context.next_event(Some(Duration::ZERO))).await
+        self.readable.until(|| self.events.poll()).await
     }
 }

@@ -18,6 +18,7 @@ mod payload;
 mod pool;
 mod raw;
 mod stack;
+mod subscription;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 mod util;
@@ -70,6 +71,7 @@ pub mod provider {
     pub use crate::offload::{is_on_runtime, off_runtime};
     pub use crate::payload::AnyOperand;
     pub use crate::raw::Raw;
+    pub use crate::subscription::{MOST_WAITING_EVENTS, Subscribers, Subscription};
     #[cfg(feature = "tokio")]
     pub use crate::tokio::glue::{Attachable, Batch, Control, RawPollable, Readable};
     pub use crate::util::{checked_range, leak, lock, random_u64, unlikely, warn, within};

@@ -6,4 +6,5 @@ mod migrating;
 mod readme;
 mod samples;
 mod testing;
+mod urma;
 mod verbs;

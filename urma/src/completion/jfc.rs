@@ -94,6 +94,11 @@ impl CompletionQueueHandle {
         self.0.ledger.unreserved()
     }
 
+    /// The C handle, valid while this handle lives. It has no lock of its own.
+    pub fn as_raw(&self) -> *mut sys::urma_jfc_t {
+        self.0.raw.get()
+    }
+
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

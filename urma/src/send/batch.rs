@@ -97,6 +97,20 @@ impl<'a, M> Batch<'a, M> {
         }
     }
 
+    /// Posts a receive for each sink and tag, as [`post_recv`](Self::post_recv) does.
+    ///
+    /// A refusal ends it: earlier ones stay posted, and later ones in the iterator.
+    #[inline(always)]
+    pub fn post_recvs<S: Sink>(
+        &mut self,
+        sinks: impl IntoIterator<Item = (S, u64)>,
+    ) -> Result<(), Refused<S>> {
+        for (sink, tag) in sinks {
+            self.post_recv(sink, tag)?;
+        }
+        Ok(())
+    }
+
     /// How many requests it has.
     pub fn len(&self) -> usize {
         self.sender.0.chain.len()

@@ -44,6 +44,24 @@ macro_rules! sends {
     };
 }
 
+macro_rules! many_sends {
+    ($($target:ident: $type:ty)?) => {
+        /// Adds a send for each source and tag. A refusal ends it: earlier ones stay in the batch, and
+        /// later ones in the iterator.
+        #[inline(always)]
+        pub fn post_sends<S: Source>(
+            &mut self,
+            $($target: &$type,)?
+            sources: impl IntoIterator<Item = (S, u64)>,
+        ) -> Result<(), Refused<S>> {
+            for (source, tag) in sources {
+                self.post_send($($target,)? source, tag)?;
+            }
+            Ok(())
+        }
+    };
+}
+
 macro_rules! one_sided {
     ($($target:ident: $type:ty)?) => {
         /// Writes `source` at the start of `remote`, which must have room for it.
@@ -270,6 +288,7 @@ impl Jetty<Rc> {
 }
 
 impl<M: Connectionless> Batch<'_, M> {
+    many_sends!(target: Target<M>);
     sends!(target: Target<M>);
 }
 
@@ -278,6 +297,7 @@ impl Batch<'_, Rm> {
 }
 
 impl Batch<'_, Rc> {
+    many_sends!();
     sends!();
     one_sided!();
 }

@@ -1,6 +1,6 @@
 //! Event mode, and asynchronous events.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rdma_mock::{Fabric, Fault, Profile};
@@ -105,7 +105,7 @@ fn every_event_names_its_subject_and_blocks_no_deletion() {
         // liburma consumes this one, and reports a failure.
         fabric.raise_urma_event(0, sys::URMA_EVENT_ELR_DONE, 0);
         fabric.raise_urma_event(0, raw, number);
-        assert_eq!(host.context.next_event(PATIENCE).unwrap(), Some(expected));
+        assert_eq!(host.context.events().unwrap().wait(PATIENCE).unwrap(), Some(expected));
     }
 }
 
@@ -114,15 +114,18 @@ fn ports_and_devices_report_their_health() {
     for profile in [Profile::Udma, Profile::UrmaBonding] {
         let fabric = with_profile(profile).build();
         let host = Host::new(&fabric, 0);
+        let [mut events, mut others] = [(); 2].map(|()| host.context.events().unwrap());
         for (fault, expected) in [
             (Fault::port_down(0, 1), Event::PortDown(0)),
             (Fault::port_up(0, 1), Event::PortActive(0)),
             (Fault::device_fatal(0), Event::DeviceFatal),
         ] {
-            assert_eq!(host.context.next_event(Some(Duration::ZERO)).unwrap(), None);
+            assert_eq!(events.poll().unwrap(), None);
             fabric.inject(fault);
-            assert!(is_readable(host.context.event_fd()));
-            assert_eq!(host.context.next_event(None).unwrap(), Some(expected));
+            for subscriber in [&mut events, &mut others] {
+                assert!(is_readable(Some(subscriber.as_fd())));
+                assert_eq!(subscriber.poll().unwrap(), Some(expected));
+            }
         }
     }
 }
@@ -136,7 +139,7 @@ fn an_overrun_is_an_event_and_loses_no_buffer() {
     pair.send(b"unreported", 0);
     let Pair { sender, a: Host { context, mut cq, pool }, .. } = pair;
     assert_eq!(
-        context.next_event(PATIENCE).unwrap(),
+        context.events().unwrap().wait(PATIENCE).unwrap(),
         Some(Event::CompletionQueueFailed(cq.number()))
     );
     assert_eq!(kind(sender.close([&mut cq])), ErrorKind::Device);

@@ -68,7 +68,7 @@ fn memory_is_not_revoked_under_a_request_of_its_own_side() {
 fn no_peer_can_be_given_write_access_to_a_pool() {
     let fabric = Fabric::new();
     let host = Host::new(&fabric, 0);
-    let segment = host.context.segment_as_raw(&host.pool).unwrap();
+    let segment = host.context.raw_region(&host.pool).unwrap();
     // SAFETY: the pool keeps its segment.
     assert_eq!(unsafe { (*segment).seg.attr }.access(), sys::URMA_ACCESS_LOCAL_ONLY);
     let writable = Pool::builder(1, 64).access(Access::REMOTE_WRITE).register(&[&host.context]);

@@ -11,6 +11,7 @@ mod hazards;
 mod memory;
 mod messages;
 mod one_sided;
+mod processes;
 mod property;
 mod raw;
 mod sharing;

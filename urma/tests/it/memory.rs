@@ -33,7 +33,7 @@ fn a_stale_descriptor_misses_memory_that_has_its_address_and_token_id() {
     let pages = memory.revoke().unwrap();
     let successor = ExposedMemory::register(&[&b.context], pages, Access::REMOTE_WRITE).unwrap();
     // SAFETY: both handles are live.
-    let [old, new] = [stale.as_raw(), b.context.segment_as_raw(&successor).unwrap()]
+    let [old, new] = [stale.as_raw(), b.context.raw_region(&successor).unwrap()]
         .map(|segment| unsafe { (*segment).seg })
         .map(|segment| (segment.token_id, { segment.ubva.va }));
     assert_eq!(old, new);

@@ -232,10 +232,10 @@ fn ordered_completion_keeps_messages_in_order_where_rm_may_shuffle_them() {
 fn a_batch_rings_once_and_an_empty_one_never() {
     let fabric = Fabric::new();
     let mut pair = Pair::new(&fabric);
-    (0..3).for_each(|tag| pair.offer(tag));
+    pair.receiver.batch().post_recvs((0..3).map(|tag| (pair.b.empty(), tag))).unwrap();
     pair.sender.batch().submit().unwrap();
     let mut batch = pair.sender.batch();
-    (0..3).for_each(|tag| batch.post_send(&pair.target, pair.a.holding(b"one"), tag).unwrap());
+    batch.post_sends(&pair.target, (0..3).map(|tag| (pair.a.holding(b"one"), tag))).unwrap();
     batch.submit().unwrap();
     assert_eq!(fabric.counters().calls("urma_post_jetty_send_wr"), 1);
     assert_eq!(tags(&pair.a.take(3)), [0, 1, 2]);

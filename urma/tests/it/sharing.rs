@@ -121,8 +121,8 @@ fn a_queue_that_runs_low_says_so_once() {
     assert_eq!(kind(crowd.shared.set_limit(9)), ErrorKind::InvalidInput);
     crowd.shared.set_limit(7).unwrap();
     (0..4).for_each(|_| crowd.send(&target, b"one"));
-    let events =
-        std::iter::from_fn(|| crowd.b.context.next_event(Some(Default::default())).unwrap());
+    let mut events = crowd.b.context.events().unwrap();
+    let events = std::iter::from_fn(|| events.poll().unwrap());
     assert_eq!(events.collect::<Vec<_>>(), [Event::ReceiveQueueLow(crowd.shared.id())]);
 }
 

@@ -1,7 +1,6 @@
 //! A full scenario, with each of its C calls failed in turn.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use rdma_mock::{Fabric, Profile};
 use urma::*;
@@ -87,7 +86,8 @@ fn scenario(fabric: &Fabric, books: &mut Books) -> Result<()> {
     books.take(&mut cq_a, 6)?;
     books.take(&mut cq_b, 3)?;
     cq_b.arm()?;
-    b.next_event(Some(Duration::ZERO))?;
+    fabric.raise_urma_event(1, sys::URMA_EVENT_JFC_ERR, cq_b.number());
+    b.events()?.poll()?;
     memory.revoke()?;
 
     // These are still in flight at the end.

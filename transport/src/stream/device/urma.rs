@@ -44,7 +44,10 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let receives = ReceiveQueue::builder(&queue).recv_depth(shape.receives as u32).build()?;
     let builder = Jetty::builder(&queue).send_depth(SEND_DEPTH as u32).receive_queue(&receives);
     let builder = configure(builder, config);
-    let events = context.event_fd().map(|_| AsyncEvents::new(&context)).transpose()?;
+    let events = match AsyncEvents::new(&context) {
+        Err(error) if error.kind() == urma::ErrorKind::Unsupported => None,
+        events => Some(events?),
+    };
     let device = Urma { unused: Arc::default(), builder, receives, context };
     let hub = Hub::start(device, queue, shape, config, stats)?;
     events.into_iter().for_each(|events| hub.watch(events));

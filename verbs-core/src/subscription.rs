@@ -1,0 +1,112 @@
+//! Passing a device's asynchronous events to every subscriber.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::Result;
+use crate::util::lock;
+use crate::wait::{Deadline, WaitSet, wait_readable};
+
+/// The most events that wait for one subscriber.
+pub const MOST_WAITING_EVENTS: usize = 4096;
+
+struct Inbox<E> {
+    /// The events, and how many were discarded.
+    waiting: Mutex<(VecDeque<E>, u64)>,
+    waker: Waker,
+}
+
+/// Those who get one device's events.
+pub struct Subscribers<E>(Vec<Weak<Inbox<E>>>);
+
+impl<E: Copy> Subscribers<E> {
+    /// Adds one, who is also woken by the `device`. `missed` makes the event that counts lost ones.
+    pub fn subscribe(
+        &mut self,
+        device: BorrowedFd<'_>,
+        missed: fn(u64) -> E,
+    ) -> Result<Subscription<E>> {
+        let set = WaitSet::new(device)?;
+        let inbox = Arc::new(Inbox { waiting: Mutex::default(), waker: set.waker() });
+        self.0.retain(|inbox| inbox.strong_count() > 0);
+        self.0.push(Arc::downgrade(&inbox));
+        Ok(Subscription { set, inbox, missed })
+    }
+
+    /// Gives each of them `event`.
+    pub fn publish(&self, event: E) {
+        for inbox in self.0.iter().filter_map(Weak::upgrade) {
+            let (events, missed) = &mut *lock(&inbox.waiting);
+            if events.len() == MOST_WAITING_EVENTS {
+                events.pop_front();
+                *missed += 1;
+            }
+            events.push_back(event);
+            inbox.waker.wake_by_ref();
+        }
+    }
+}
+
+impl<E> Default for Subscribers<E> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<E> fmt::Debug for Subscribers<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Subscribers").field(&self.0.len()).finish()
+    }
+}
+
+/// One subscriber's events. Its methods take `read`, which publishes what the device has now.
+pub struct Subscription<E> {
+    set: WaitSet,
+    inbox: Arc<Inbox<E>>,
+    missed: fn(u64) -> E,
+}
+
+impl<E> Subscription<E> {
+    /// The next event, if there is one now.
+    pub fn poll(&mut self, read: impl FnOnce() -> Result<()>) -> Result<Option<E>> {
+        self.set.reset();
+        let read = read();
+        let next = match &mut *lock(&self.inbox.waiting) {
+            (events, 0) => events.pop_front(),
+            (_, missed) => Some((self.missed)(std::mem::take(missed))),
+        };
+        next.map_or(read.map(|()| None), |event| Ok(Some(event)))
+    }
+
+    /// Waits for the next event. Gives `None` if `timeout` passes first.
+    pub fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        read: impl Fn() -> Result<()>,
+    ) -> Result<Option<E>> {
+        let deadline = Deadline::after(timeout);
+        loop {
+            let event = self.poll(&read)?;
+            if event.is_some() || deadline.has_passed() {
+                return Ok(event);
+            }
+            wait_readable(self.as_fd(), deadline)?;
+        }
+    }
+}
+
+impl<E> AsFd for Subscription<E> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.set.as_fd()
+    }
+}
+
+impl<E> fmt::Debug for Subscription<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription").finish_non_exhaustive()
+    }
+}
