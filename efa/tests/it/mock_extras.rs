@@ -139,3 +139,15 @@ fn older_releases_let_peers_write_to_a_region_for_sending() {
         close(&mut region);
     }
 }
+
+#[test]
+fn an_error_entry_may_be_used_again() {
+    let network = Network::new(Direct);
+    let (raw, mut entry) = (Raw::new(&network), fi_cq_err_entry::default());
+    for _ in 0..2 {
+        raw.write(raw.at(64), 0xbad);
+        assert_eq!(unsafe { fi_cq_readerr(raw.cq, &mut entry, 0) }, 1);
+        let words = unsafe { std::ffi::CStr::from_ptr(entry.err_data.cast()) };
+        assert_eq!(words, c"the peer refused the key or the address");
+    }
+}

@@ -26,6 +26,7 @@ pub(super) struct Queue {
     /// Each format is the start of the next larger.
     entry_size: usize,
     is_signalled: bool,
+    words: errors::Words,
 }
 
 impl Object for Queue {
@@ -83,7 +84,15 @@ pub(super) unsafe extern "C" fn open(
         };
         let record = fid_cq { fid: header(FI_CLASS_CQ, context, basics()), ops: operations() };
         let (id, endpoints) = (CqId::default(), Vec::new());
-        let private = Queue { id, domain, endpoints, channel, entry_size, is_signalled: false };
+        let private = Queue {
+            id,
+            domain,
+            endpoints,
+            channel,
+            entry_size,
+            is_signalled: false,
+            words: Default::default(),
+        };
         let mut made = state.adopt(parent.device(), &[parent], record, private);
         let capacity = if size == 0 { USUAL_SIZE.min(most) } else { size };
         made.id =
@@ -275,7 +284,7 @@ unsafe extern "C" fn read_error(
             if is_truncated { (completion.length as usize).saturating_sub(entry.len) } else { 0 };
         let (error, code) = errors::codes(completion.status, peer_has_answered);
         ((*out).err, (*out).prov_errno) = (if is_truncated { FI_ETRUNC } else { error }, code);
-        errors::give_data(code, &raw mut (*out).err_data, &raw mut (*out).err_data_size);
+        queue.words.give(code, &raw mut (*out).err_data, &raw mut (*out).err_data_size);
         if queue.domain.api >= FI_VERSION(1, 20) {
             (*out).src_addr = source;
         }

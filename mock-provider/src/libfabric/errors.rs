@@ -63,12 +63,28 @@ pub(super) fn codes(status: Status, peer_has_answered: bool) -> (c_int, c_int) {
     (look_up(code).0, code)
 }
 
-/// Fills an entry's `err_data`, which is also an input: with a size, it is the program's buffer.
-pub(super) unsafe fn give_data(code: c_int, data: *mut *mut c_void, size: *mut usize) {
-    let words = look_up(code).1.to_bytes_with_nul();
-    if *size == 0 {
-        (*data, *size) = (words.as_ptr().cast_mut().cast(), words.len());
-    } else {
+/// A queue's own room for `err_data`. A program that reuses its entry passes it back to be written.
+pub(super) struct Words(*mut [u8; MAX_WORDS]);
+
+impl Default for Words {
+    fn default() -> Self {
+        Self(Box::into_raw(Box::new([0; MAX_WORDS])))
+    }
+}
+
+impl Drop for Words {
+    fn drop(&mut self) {
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+impl Words {
+    /// Fills an entry's `err_data`, which is also an input: with a size, it is the program's buffer.
+    pub unsafe fn give(&self, code: c_int, data: *mut *mut c_void, size: *mut usize) {
+        let words = look_up(code).1.to_bytes_with_nul();
+        if *size == 0 {
+            (*data, *size) = (self.0.cast(), MAX_WORDS);
+        }
         *size = words.len().min(*size);
         (*data).cast::<u8>().copy_from_nonoverlapping(words.as_ptr(), *size);
     }
@@ -88,6 +104,7 @@ pub(super) unsafe extern "C" fn explain<Q>(
 pub(super) struct EventQueue {
     /// The endpoint, `err` and `prov_errno` of each.
     pub errors: VecDeque<(*mut fid, c_int, c_int)>,
+    words: Words,
 }
 
 impl Object for EventQueue {
@@ -142,7 +159,7 @@ unsafe extern "C" fn read_error(queue: *mut fid_eq, entry: *mut fi_eq_err_entry,
             prov_errno,
             ..*entry
         };
-        give_data(prov_errno, &raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
+        queue.words.give(prov_errno, &raw mut (*entry).err_data, &raw mut (*entry).err_data_size);
         Ok(size_of::<fi_eq_err_entry>() as isize)
     }))
 }
