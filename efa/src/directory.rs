@@ -47,6 +47,12 @@ impl Directory {
         self.connections.get(index as usize).copied().unwrap_or(ConnectionId::NONE)
     }
 
+    /// Whom each index stands for.
+    #[inline(always)]
+    pub fn connections(&self) -> &[ConnectionId] {
+        &self.connections
+    }
+
     pub fn find(&self, address: &[u8]) -> Option<&Entry> {
         self.entries.get(address)
     }

@@ -9,8 +9,9 @@ use efa_sys::*;
 use verbs_core::provider::{DomainId, Hold, MemoryKind, leak};
 
 use crate::info::Info;
-use crate::object::{Object, Serial};
+use crate::object::Object;
 use crate::region::{Grant, open_region};
+use crate::turn::Serial;
 use crate::{Device, Pages, Result};
 
 /// An open [`Device`]: what memory is registered with, and what endpoints are made in.

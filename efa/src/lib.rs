@@ -41,6 +41,7 @@ mod region;
 mod remote;
 #[cfg(feature = "tokio")]
 pub mod tokio;
+mod turn;
 
 pub use completion::{
     Completion, CompletionDetails, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle,

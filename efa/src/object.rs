@@ -1,13 +1,9 @@
-//! Owning a libfabric object, and taking turns to call into its domain.
+//! Owning a libfabric object.
 
-use std::cell::UnsafeCell;
 use std::ffi::c_int;
-use std::ops::{Deref, DerefMut};
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use efa_sys::fi_close;
-use verbs_core::provider::lock;
 
 use crate::error::check;
 use crate::{Error, Result};
@@ -53,57 +49,5 @@ impl<T> Object<T> {
             self.0 = null_mut();
         }
         Ok(())
-    }
-}
-
-/// A value behind a lock that it shares with the rest of its domain.
-///
-/// EFA loses completions and crashes under concurrent calls even when it claims to be thread-safe,
-/// so every call into a domain is made with this lock held: that is the domain's turn. Nothing that
-/// may run a user's code or take the turn again (a payload, a hold, a peer) is dropped meanwhile.
-pub(crate) struct Serial<T> {
-    turn: Arc<Mutex<()>>,
-    value: UnsafeCell<T>,
-}
-
-// SAFETY: the lock gives one thread at a time access to the value.
-unsafe impl<T: Send> Sync for Serial<T> {}
-
-pub(crate) struct Turn<'a, T> {
-    value: &'a mut T,
-    _guard: MutexGuard<'a, ()>,
-}
-
-impl<T> Serial<T> {
-    pub fn new(value: T) -> Self {
-        Self { turn: Arc::default(), value: UnsafeCell::new(value) }
-    }
-
-    /// Another value behind the same lock.
-    pub fn beside<U>(&self, value: U) -> Serial<U> {
-        Serial { turn: self.turn.clone(), value: UnsafeCell::new(value) }
-    }
-
-    #[inline(always)]
-    pub fn lock(&self) -> Turn<'_, T> {
-        let guard = lock(&self.turn);
-        // SAFETY: the lock is held for as long as the borrow lasts.
-        Turn { value: unsafe { &mut *self.value.get() }, _guard: guard }
-    }
-}
-
-impl<T> Deref for Turn<'_, T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        self.value
-    }
-}
-
-impl<T> DerefMut for Turn<'_, T> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut T {
-        self.value
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use efa_sys::*;
 use verbs_core::provider::{Connection, Until, warn};
@@ -41,7 +41,7 @@ impl AddressVector {
             if peer.descriptor.instance == descriptor.instance {
                 return Ok(Peer(peer.clone()));
             }
-            peer.is_stale.store(true, Ordering::Relaxed);
+            peer.endpoint.store(ConnectionId::NONE.to_bits(), Ordering::Relaxed);
         }
         let index = match known {
             Some(entry) => entry.index,
@@ -50,8 +50,7 @@ impl AddressVector {
         };
         let peer = Arc::new(PeerCore {
             index,
-            endpoint: self.endpoint,
-            is_stale: AtomicBool::new(false),
+            endpoint: AtomicU64::new(self.endpoint.to_bits()),
             connection: Connection::fresh(),
             descriptor: descriptor.clone(),
             queue: self.queue.clone(),
@@ -107,8 +106,8 @@ pub struct Peer(pub(crate) Arc<PeerCore>);
 
 pub(crate) struct PeerCore {
     pub index: fi_addr_t,
-    pub endpoint: ConnectionId,
-    is_stale: AtomicBool,
+    /// The id of the endpoint that may post to it, or none once it is stale.
+    endpoint: AtomicU64,
     connection: Connection,
     descriptor: EndpointDescriptor,
     queue: Arc<QueueCore>,
@@ -129,10 +128,16 @@ impl Peer {
     /// Whether a newer endpoint has been added at its address. Requests to it are then refused.
     #[inline]
     pub fn is_stale(&self) -> bool {
-        self.0.is_stale.load(Ordering::Relaxed)
+        self.is_current_on(ConnectionId::NONE)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_current_on(&self, endpoint: ConnectionId) -> bool {
+        self.0.endpoint.load(Ordering::Relaxed) == endpoint.to_bits()
     }
 
     /// Its entry in the address vector.
+    #[inline]
     pub fn as_raw(&self) -> fi_addr_t {
         self.0.index
     }

@@ -22,7 +22,8 @@ use verbs_core::provider::{
 };
 
 use crate::error::failure;
-use crate::object::{Object, Serial};
+use crate::object::Object;
+use crate::turn::Serial;
 use crate::{ConnectionId, Domain, Pages, Result};
 
 /// A finished request. Its [`connection`](verbs_core::Completion::connection) is a

@@ -1,5 +1,6 @@
 //! A completion queue's entries, as the ledger and the user see them.
 
+use std::fmt;
 use std::mem::offset_of;
 
 use efa_sys::*;
@@ -20,7 +21,7 @@ pub(crate) struct Record {
     pub id: u64,
     pub flags: u64,
     pub len: usize,
-    /// In place of `buf`, which only a multi-receive needs.
+    /// In place of `buf`, which only a multi-receive needs. Not set for a plain transmit.
     pub connection: ConnectionId,
     /// If the request failed, the exposed address of its `&'static Cause`.
     pub data: u64,
@@ -58,7 +59,8 @@ impl provider::Record for Record {
 
     #[inline(always)]
     fn received(&self) -> u32 {
-        u32::try_from(self.len).unwrap_or(u32::MAX)
+        // No receive has room for more, and the ledger checks the result against the room.
+        self.len as u32
     }
 
     #[inline(always)]
@@ -75,38 +77,32 @@ impl provider::Record for Record {
     fn details(&self, operation: Operation) -> CompletionDetails {
         let is_incoming =
             matches!(operation, Operation::Receive | Operation::RemoteWrite | Operation::Raw);
-        if self.flags & FAILED != 0 {
-            // SAFETY: only the reader sets the flag, and it stores the cause beside it.
-            let cause = unsafe { &*std::ptr::with_exposed_provenance(self.data as usize) };
-            return CompletionDetails { cause: Some(cause), ..CompletionDetails::NONE };
-        }
-        let flags = if is_incoming { self.flags } else { 0 };
-        CompletionDetails {
-            flags,
-            data: self.data as u32,
-            match_bits: self.match_bits,
-            cause: None,
-        }
+        let flags = if is_incoming { self.flags } else { self.flags & FAILED };
+        CompletionDetails { flags, data: self.data, match_bits: self.match_bits }
     }
 }
 
 /// What libfabric adds to a [`Completion`](crate::Completion), which derefs to it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct CompletionDetails {
     flags: u64,
-    data: u32,
+    data: u64,
     match_bits: u64,
-    cause: Option<&'static Cause>,
 }
 
 impl CompletionDetails {
-    const NONE: Self = Self { flags: 0, data: 0, match_bits: 0, cause: None };
+    #[inline(always)]
+    fn cause(&self) -> Option<&'static Cause> {
+        // SAFETY: only the reader sets the flag, and it stores the cause beside it.
+        (self.flags & FAILED != 0)
+            .then(|| unsafe { &*std::ptr::with_exposed_provenance(self.data as usize) })
+    }
 
     /// The immediate data that came with a peer's message or write.
     #[inline]
     #[doc(alias = "FI_REMOTE_CQ_DATA")]
     pub fn immediate(&self) -> Option<u32> {
-        (self.flags & FI_REMOTE_CQ_DATA != 0).then_some(self.data)
+        (self.flags & FI_REMOTE_CQ_DATA != 0).then_some(self.data as u32)
     }
 
     /// The match bits that came with a peer's message.
@@ -126,19 +122,30 @@ impl CompletionDetails {
     /// The provider's own code for a failure. EFA's are in [`efa_errno`].
     #[doc(alias = "prov_errno")]
     pub fn provider_code(&self) -> Option<i32> {
-        self.cause.map(|cause| cause.provider_code)
+        self.cause().map(|cause| cause.provider_code)
     }
 }
 
 impl Details for CompletionDetails {
     fn without_record(_: u32, _: bool) -> Self {
-        Self::NONE
+        Self { flags: 0, data: 0, match_bits: 0 }
     }
 
+    #[inline(always)]
     fn error(&self, operation: Operation) -> Error {
-        match self.cause {
+        match self.cause() {
             Some(cause) => cause.error(operation),
             None => Error::new(ErrorKind::Device, "poll", "the provider gave no reason"),
         }
+    }
+}
+
+impl fmt::Debug for CompletionDetails {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionDetails")
+            .field("immediate", &self.immediate())
+            .field("match_bits", &self.match_bits())
+            .field("cause", &self.cause())
+            .finish_non_exhaustive()
     }
 }

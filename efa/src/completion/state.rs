@@ -136,23 +136,28 @@ impl State {
             return self.read_nothing(status as c_int, &mut records[0]);
         }
         let count = (status as usize).min(BATCH);
-        let contexts = self.contexts;
+        let (contexts, senders) = (self.contexts, self.directory.connections());
         for (record, &source) in records[..count].iter_mut().zip(&self.sources) {
             // SAFETY: the record is new.
             match unsafe { contexts.id_of(record.id as usize) } {
                 Some(id) if record.flags & (FI_REMOTE_WRITE | FAILED | UNSOLICITED) == 0 => {
                     record.id = id;
-                    // Meaningless unless it is a receive, and read only then.
-                    record.connection = self.directory.connection(source);
+                    if record.flags & FI_RECV != 0 {
+                        let sender = senders.get(source as usize);
+                        record.connection = sender.copied().unwrap_or(ConnectionId::NONE);
+                    }
                 }
-                id => self.translate_unusual(record, id, source),
+                _ => self.translate_unusual(record, source),
             }
         }
         Ok(Fetched { count, drained: false })
     }
 
+    #[cold]
     #[inline(never)]
-    fn translate_unusual(&self, record: &mut Record, id: Option<u64>, source: fi_addr_t) {
+    fn translate_unusual(&self, record: &mut Record, source: fi_addr_t) {
+        // SAFETY: the record is new.
+        let id = unsafe { self.contexts.id_of(record.id as usize) };
         record.flags &= !(FAILED | UNSOLICITED);
         if record.id == 0 && record.flags & FI_REMOTE_CQ_DATA != 0 {
             record.flags |= FI_REMOTE_WRITE;

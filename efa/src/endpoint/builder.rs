@@ -109,7 +109,7 @@ impl EndpointBuilder {
             needs_descriptors: device.has_mr_mode(FI_MR_LOCAL),
             emulates_writes,
             vector: AddressVector { queue: queue.clone(), endpoint: connection.id(), own },
-            batch: Vec::new(),
+            lists: [recv_depth, send_depth].map(Box::new_uninit_slice),
             parts: Some(parts),
             _connection: connection,
         })

@@ -10,7 +10,7 @@ mod warm_up;
 mod work;
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub use batch::Batch;
 pub use builder::EndpointBuilder;
@@ -22,7 +22,8 @@ use work::{Verb, Work};
 
 use crate::completion::Contexts;
 use crate::device::Provider;
-use crate::object::{Object, Serial};
+use crate::object::Object;
+use crate::turn::Serial;
 use crate::{
     AddressVector, Completion, CompletionQueue, CompletionQueueHandle, ConnectionId, Domain,
     EndpointDescriptor, Error, Limits, Peer, Result,
@@ -45,7 +46,8 @@ pub struct Endpoint {
     needs_descriptors: bool,
     emulates_writes: bool,
     vector: AddressVector,
-    batch: Vec<Work>,
+    /// Room for a batch's receives and for its other requests: as many as each queue holds.
+    lists: [Box<[MaybeUninit<Work>]>; 2],
     parts: Option<Parts>,
     _connection: Connection,
 }

@@ -1,29 +1,17 @@
 //! Posting single requests.
 
-use std::ffi::{c_int, c_void};
-use std::ptr::with_exposed_provenance_mut;
+use std::ffi::c_int;
+use std::iter::once;
+use std::mem::MaybeUninit;
 
 use efa_sys::*;
-use verbs_core::provider::{AnyOperand, Request, Staged};
+use verbs_core::provider::{AnyOperand, unlikely};
 
 use super::stage::Plan;
-use super::work::{Verb, Work};
+use super::work::{Order, Piece, Verb, Work};
 use super::{Endpoint, RecvOptions, SendOptions};
 use crate::error::failure;
-use crate::{Error, ErrorKind, Operation, Peer, Refused, RemoteSlice, Result, Sink, Source};
-
-/// The address, length and descriptor of a plain request.
-///
-/// # Safety
-///
-/// `staged` must come from `stage_plain`, and not have completed.
-#[inline(always)]
-unsafe fn lone_piece(staged: &Staged) -> (*mut c_void, usize, *mut c_void) {
-    // SAFETY: passed on from the caller.
-    let (address, key) = unsafe { ((*staged.spans).address, *staged.keys) };
-    let pointer = |address: u64| with_exposed_provenance_mut(address as usize);
-    (pointer(address), staged.len as usize, pointer(key))
-}
+use crate::{Error, ErrorKind, Peer, Refused, RemoteSlice, Result, Sink, Source};
 
 /// Every method gives [`ErrorKind::QueueFull`] as back-pressure: poll, then post again. The provider
 /// may also say so while it connects to a peer, when nothing is in flight, so wait with a timeout.
@@ -34,27 +22,27 @@ impl Endpoint {
     pub fn post_send<S: Source>(
         &mut self,
         peer: &Peer,
-        mut source: S,
+        source: S,
         tag: u64,
     ) -> Result<(), Refused<S>> {
-        if self.can_reach(peer) {
-            let mut request =
-                Self::request_to(peer, Operation::Send, tag, self.limits.max_message_len);
-            match self.sends.stage_plain(source, &mut request) {
-                Ok(staged) => {
-                    // SAFETY: the ledger keeps the buffer and the peer, and this is the turn.
-                    let status = unsafe {
-                        let (start, len, descriptor) = lone_piece(&staged);
-                        let context = self.contexts.claim(staged.id);
-                        let _turn = self.turn.lock();
-                        fi_send(self.as_raw(), start, len, descriptor, peer.0.index, context)
-                    };
-                    return self.conclude("fi_send", Verb::Send, staged.id, status);
-                }
-                Err(other) => source = other,
+        let staged = match self.plan_send(peer, tag, &SendOptions::new()) {
+            Ok(plan) => self.stage_plain(plan, source),
+            Err(error) => return Err(Refused::new(error, Some(source))),
+        };
+        let staged = match staged {
+            Ok(staged) => staged,
+            Err(source) => {
+                unlikely();
+                return self.post_send_with(peer, source, tag, &SendOptions::new());
             }
-        }
-        self.post_send_with(peer, source, tag, &SendOptions::new())
+        };
+        // SAFETY: the ledger keeps the buffer and the peer, and this is the turn.
+        let status = unsafe {
+            let (context, _turn) = (self.contexts.claim(staged.id), self.turn.lock());
+            let Piece { start, len, descriptor } = Piece::of(&staged, 0);
+            fi_send(self.as_raw(), start, len, descriptor, peer.as_raw(), context)
+        };
+        self.conclude("fi_send", Verb::Send, staged.id, status)
     }
 
     /// As [`post_send`](Self::post_send), with immediate data, match bits or another completion level.
@@ -87,8 +75,9 @@ impl Endpoint {
         tag: u64,
         options: &SendOptions,
     ) -> Result<()> {
-        let work = self.stage_inline(peer, bytes, tag, options)?;
-        Ok(self.submit::<()>(work)?)
+        let (id, order, piece) = self.stage_inline(self.plan_send(peer, tag, options)?, bytes)?;
+        // SAFETY: the request was staged just now, and the piece is in its context.
+        unsafe { self.post_piece(id, order, piece) }
     }
 
     /// Posts `sink` for an untagged message from anyone. The completion's connection is the sender's
@@ -96,21 +85,24 @@ impl Endpoint {
     #[inline(always)]
     #[doc(alias = "fi_recv")]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        let max_len = self.limits.max_message_len as u32;
-        let mut request = Request { max_len, ..Request::new(Operation::Receive, tag) };
-        match self.receives.stage_plain(sink, &mut request) {
-            Ok(staged) => {
-                // SAFETY: the ledger keeps the buffer, and this is the turn.
-                let status = unsafe {
-                    let (start, len, descriptor) = lone_piece(&staged);
-                    let context = self.contexts.claim(staged.id);
-                    let _turn = self.turn.lock();
-                    fi_recv(self.as_raw(), start, len, descriptor, FI_ADDR_UNSPEC, context)
-                };
-                self.conclude("fi_recv", Verb::Receive, staged.id, status)
+        let staged = match self.plan_receive(tag, &RecvOptions::new()) {
+            Ok(plan) => self.stage_plain(plan, sink),
+            Err(error) => return Err(Refused::new(error, Some(sink))),
+        };
+        let staged = match staged {
+            Ok(staged) => staged,
+            Err(sink) => {
+                unlikely();
+                return self.post_recv_with(sink, tag, &RecvOptions::new());
             }
-            Err(sink) => self.post_recv_with(sink, tag, &RecvOptions::new()),
-        }
+        };
+        // SAFETY: the ledger keeps the buffer, and this is the turn.
+        let status = unsafe {
+            let (context, _turn) = (self.contexts.claim(staged.id), self.turn.lock());
+            let Piece { start, len, descriptor } = Piece::of(&staged, 0);
+            fi_recv(self.as_raw(), start, len, descriptor, FI_ADDR_UNSPEC, context)
+        };
+        self.conclude("fi_recv", Verb::Receive, staged.id, status)
     }
 
     /// As [`post_recv`](Self::post_recv), for a tagged message or for one peer's.
@@ -164,7 +156,7 @@ impl Endpoint {
         from: RemoteSlice,
         tag: u64,
     ) -> Result<(), Refused<S>> {
-        self.post(self.plan_read(peer, from, tag), sink)
+        self.post(self.plan_rma(Verb::Read, peer, from, tag), sink)
     }
 
     /// Asks for the receives with `tag` back. Each completes as [`ErrorKind::Cancelled`], unless a
@@ -185,20 +177,39 @@ impl Endpoint {
 
     #[inline(always)]
     fn post<P: AnyOperand>(&mut self, plan: Result<Plan>, operand: P) -> Result<(), Refused<P>> {
-        let work = self.stage(plan, operand)?;
-        self.submit(work)
+        let mut place = MaybeUninit::uninit();
+        // SAFETY: the request is written to the place, and posted from there.
+        unsafe {
+            self.stage(plan, operand, place.as_mut_ptr())?;
+            self.submit(place.as_ptr())
+        }
     }
 
-    /// Posts the request that was staged last.
+    /// Posts a request that has no payload.
+    ///
+    /// # Safety
+    ///
+    /// It must be the one that was staged last, and the piece must last until it completes.
+    pub(super) unsafe fn post_piece(&mut self, id: u64, order: Order, piece: Piece) -> Result<()> {
+        let mut place = MaybeUninit::uninit();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            self.write(place.as_mut_ptr(), id, order, once(piece));
+            Ok(self.submit::<()>(place.as_ptr())?)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `work` must be the request that was staged last, where it was written.
     #[inline(always)]
-    pub(super) fn submit<P: AnyOperand>(&mut self, mut work: Work) -> Result<(), Refused<P>> {
-        // SAFETY: the request is staged here and not posted, and this is the turn.
-        let status = unsafe {
-            let context = self.contexts.claim(work.id);
+    unsafe fn submit<P: AnyOperand>(&mut self, work: *const Work) -> Result<(), Refused<P>> {
+        // SAFETY: passed on from the caller, and this is the turn.
+        let (id, verb, status) = unsafe {
             let _turn = self.turn.lock();
-            work.post(self.as_raw(), context, false)
+            ((*work).id, (*work).verb, Work::post(work, (*work).verb, self.as_raw()))
         };
-        self.conclude(work.order.verb.call(), work.order.verb, work.id, status)
+        self.conclude(verb.call(), verb, id, status)
     }
 
     #[inline(always)]

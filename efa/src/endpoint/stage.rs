@@ -1,19 +1,45 @@
 //! Checking requests and taking them into the ledger. The provider checks next to nothing.
 
+use std::iter::once;
+use std::mem::ManuallyDrop;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use efa_sys::*;
-use verbs_core::provider::{AnyOperand, Request};
+use verbs_core::provider::{AnyOperand, Request, Staged, unlikely};
 
-use super::work::{Order, Verb, Work};
+use super::work::{Order, Piece, Verb, Work};
 use super::{CompletionLevel, Endpoint, RecvOptions, SendOptions};
 use crate::domain::Scratch;
-use crate::{Access, Error, ErrorKind, Operation, Peer, Refused, RemoteSlice, Result};
+use crate::{
+    Access, ConnectionId, Error, ErrorKind, Operation, Peer, Refused, RemoteSlice, Result,
+};
 
-/// A checked request that lacks only its local memory.
-pub(super) struct Plan {
-    pub request: Request,
+/// A checked request that lacks only its local memory. It owns nothing, so it can stay in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Plan<'a> {
     pub order: Order,
+    pub connection: ConnectionId,
+    operation: Operation,
+    tag: u64,
+    /// Kept in the address vector until the request completes.
+    peer: Option<&'a Peer>,
+    max_len: usize,
+    remote_len: usize,
+    max_pieces: usize,
+}
+
+impl Plan<'_> {
+    #[inline(always)]
+    pub fn request(self) -> Request {
+        Request {
+            max_len: self.max_len as u32,
+            remote_len: self.remote_len,
+            max_pieces: self.max_pieces,
+            connection: self.connection,
+            keep: [self.peer.map(|peer| peer.0.clone() as _), None],
+            ..Request::new(self.operation, self.tag)
+        }
+    }
 }
 
 #[cold]
@@ -23,15 +49,10 @@ pub(super) fn unsupported(what: &str) -> Error {
 
 impl Endpoint {
     #[inline(always)]
-    pub(super) fn can_reach(&self, peer: &Peer) -> bool {
-        peer.0.endpoint == self.id() && !peer.is_stale()
-    }
-
-    #[inline(always)]
     fn check_peer(&self, peer: &Peer) -> Result<()> {
         #[cold]
-        fn why_not(is_ours: bool) -> Error {
-            match is_ours {
+        fn why_not(peer: &Peer) -> Error {
+            match peer.is_stale() {
                 true => Error::new(ErrorKind::Unreachable, "post", "the peer has restarted")
                     .with_cure("use the peer that was added from its new descriptor"),
                 false => {
@@ -39,110 +60,108 @@ impl Endpoint {
                 }
             }
         }
-        if self.can_reach(peer) { Ok(()) } else { Err(why_not(peer.0.endpoint == self.id())) }
+        if peer.is_current_on(self.id()) { Ok(()) } else { Err(why_not(peer)) }
     }
 
-    /// A request that keeps `peer` in the address vector, and completes on its connection.
+    /// A message to or from `peer`, or from anyone.
     #[inline(always)]
-    pub(super) fn request_to(
-        peer: &Peer,
-        operation: Operation,
-        tag: u64,
-        max_len: usize,
-    ) -> Request {
-        Request {
-            max_len: max_len as u32,
-            connection: peer.id(),
-            keep: [Some(peer.0.clone()), None],
-            ..Request::new(operation, tag)
-        }
+    fn plan<'a>(&self, verb: Verb, peer: Option<&'a Peer>, tag: u64) -> Result<Plan<'a>> {
+        peer.map_or(Ok(()), |peer| self.check_peer(peer))?;
+        let destination = peer.filter(|_| !verb.is_receive());
+        Ok(Plan {
+            order: Order::new(verb, peer.map_or(FI_ADDR_UNSPEC, Peer::as_raw)),
+            connection: destination.map_or(ConnectionId::NONE, Peer::id),
+            operation: match verb {
+                Verb::Send | Verb::TaggedSend => Operation::Send,
+                Verb::Receive | Verb::TaggedReceive => Operation::Receive,
+                Verb::Write => Operation::Write,
+                Verb::Read => Operation::Read,
+            },
+            tag,
+            peer,
+            max_len: self.limits.max_message_len,
+            remote_len: usize::MAX,
+            max_pieces: usize::MAX,
+        })
     }
 
     #[inline(always)]
-    fn order(
+    fn apply(
         &self,
-        peer: &Peer,
-        verb: Verb,
+        order: &mut Order,
         options: &SendOptions,
         usual: CompletionLevel,
-    ) -> Result<Order> {
-        self.check_peer(peer)?;
-        let mut flags = match options.level.unwrap_or(usual) {
+    ) -> Result<()> {
+        order.flags |= match options.level.unwrap_or(usual) {
             CompletionLevel::Transmit => FI_TRANSMIT_COMPLETE,
             CompletionLevel::Delivery => FI_DELIVERY_COMPLETE,
         };
-        if options.immediate.is_some() {
+        if let Some(value) = options.immediate {
             if !self.limits.immediate {
                 return Err(unsupported("immediate data"));
             }
-            flags |= FI_REMOTE_CQ_DATA;
+            (order.flags, order.data) = (order.flags | FI_REMOTE_CQ_DATA, value.into());
         }
-        Ok(Order { verb, peer: peer.0.index, flags, data: options.immediate.unwrap_or(0).into() })
+        Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn plan_send(&self, peer: &Peer, tag: u64, options: &SendOptions) -> Result<Plan> {
+    pub(super) fn plan_send<'a>(
+        &self,
+        peer: &'a Peer,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<Plan<'a>> {
         let verb = match options.match_bits {
             None => Verb::Send,
-            Some(bits) if self.limits.matching => Verb::TaggedSend { bits },
+            Some(_) if self.limits.matching => Verb::TaggedSend,
             Some(_) => return Err(unsupported("tagged messages")),
         };
-        let order = self.order(peer, verb, options, CompletionLevel::Transmit)?;
-        let request = Self::request_to(peer, Operation::Send, tag, self.limits.max_message_len);
-        Ok(Plan { request, order })
+        let mut plan = self.plan(verb, Some(peer), tag)?;
+        plan.order.matching.0 = options.match_bits.unwrap_or(0);
+        self.apply(&mut plan.order, options, CompletionLevel::Transmit)?;
+        Ok(plan)
     }
 
     #[inline(always)]
-    pub(super) fn plan_receive(&self, tag: u64, options: &RecvOptions<'_>) -> Result<Plan> {
+    pub(super) fn plan_receive<'a>(&self, tag: u64, options: &RecvOptions<'a>) -> Result<Plan<'a>> {
         let RecvOptions { peer, matching } = *options;
         if (peer.is_some() || matching.is_some()) && !self.limits.matching {
             return Err(unsupported("tagged or directed receives"));
         }
-        peer.map_or(Ok(()), |peer| self.check_peer(peer))?;
-        let verb =
-            matching.map_or(Verb::Receive, |(bits, ignore)| Verb::TaggedReceive { bits, ignore });
-        let request = Request {
-            max_len: self.limits.max_message_len as u32,
-            keep: [peer.map(|peer| peer.0.clone() as _), None],
-            ..Request::new(Operation::Receive, tag)
-        };
-        let peer = peer.map_or(FI_ADDR_UNSPEC, Peer::as_raw);
-        Ok(Plan { request, order: Order { verb, peer, flags: 0, data: 0 } })
+        let verb = if matching.is_some() { Verb::TaggedReceive } else { Verb::Receive };
+        let mut plan = self.plan(verb, peer, tag)?;
+        plan.order.matching = matching.unwrap_or_default();
+        Ok(plan)
     }
 
     #[inline(always)]
-    pub(super) fn plan_write(
+    pub(super) fn plan_write<'a>(
         &self,
-        peer: &Peer,
+        peer: &'a Peer,
         to: RemoteSlice,
         tag: u64,
         options: &SendOptions,
-    ) -> Result<Plan> {
+    ) -> Result<Plan<'a>> {
         if options.match_bits.is_some() {
             return Err(Error::invalid("post", "a write cannot carry match bits"));
         }
-        let order = self.order(peer, Verb::Write(to.start), options, CompletionLevel::Delivery)?;
-        self.plan_rma(peer, Operation::Write, to, tag, order)
+        let mut plan = self.plan_rma(Verb::Write, peer, to, tag)?;
+        self.apply(&mut plan.order, options, CompletionLevel::Delivery)?;
+        Ok(plan)
     }
 
     #[inline(always)]
-    pub(super) fn plan_read(&self, peer: &Peer, from: RemoteSlice, tag: u64) -> Result<Plan> {
-        self.check_peer(peer)?;
-        let order = Order { verb: Verb::Read(from.start), peer: peer.0.index, flags: 0, data: 0 };
-        self.plan_rma(peer, Operation::Read, from, tag, order)
-    }
-
-    #[inline(always)]
-    fn plan_rma(
+    pub(super) fn plan_rma<'a>(
         &self,
-        peer: &Peer,
-        operation: Operation,
+        verb: Verb,
+        peer: &'a Peer,
         remote: RemoteSlice,
         tag: u64,
-        order: Order,
-    ) -> Result<Plan> {
-        let (right, cause) = match operation {
-            Operation::Write => (Access::REMOTE_WRITE, "the peer does not allow writes there"),
+    ) -> Result<Plan<'a>> {
+        let plan = self.plan(verb, Some(peer), tag)?;
+        let (right, cause) = match verb {
+            Verb::Write => (Access::REMOTE_WRITE, "the peer does not allow writes there"),
             _ => (Access::REMOTE_READ, "the peer does not allow reads there"),
         };
         if self.limits.max_rma_len == 0 {
@@ -150,61 +169,116 @@ impl Endpoint {
         } else if !remote.access.contains(right) {
             return Err(Error::new(ErrorKind::RemoteAccess, "post", cause));
         }
-        let mut request = Self::request_to(peer, operation, tag, self.limits.max_rma_len);
-        (request.remote_len, request.max_pieces) = (remote.len, self.limits.max_rma_pieces);
-        Ok(Plan { request, order })
+        Ok(Plan {
+            order: Order { remote: remote.start, ..plan.order },
+            max_len: self.limits.max_rma_len,
+            remote_len: remote.len,
+            max_pieces: self.limits.max_rma_pieces,
+            ..plan
+        })
     }
 
     /// Some providers want a registered address even for no bytes.
-    #[inline(always)]
-    pub(super) fn on_scratch(&self, id: u64, order: Order, len: usize) -> Work {
+    pub(super) fn scratch(&self, len: usize) -> Piece {
         let Scratch { address, descriptor, .. } = self.domain().0.scratch;
-        let piece = iovec {
-            iov_base: with_exposed_provenance_mut(address + Scratch::LANDING),
-            iov_len: len,
-        };
-        Work::single(id, order, piece, with_exposed_provenance_mut(descriptor))
+        let [start, descriptor] =
+            [address + Scratch::LANDING, descriptor].map(with_exposed_provenance_mut);
+        Piece { start, len, descriptor }
     }
 
+    /// Stages one small buffer, and gives anything else back.
     #[inline(always)]
-    pub(super) fn stage<P: AnyOperand>(
+    pub(super) fn stage_plain<P: AnyOperand>(
+        &mut self,
+        plan: Plan,
+        operand: P,
+    ) -> Result<Staged, P> {
+        // Drop glue would take its address, and so force it on to the stack.
+        let mut request = ManuallyDrop::new(plan.request());
+        let staged = self.queue_for(plan.order.verb).stage_plain(operand, &mut request);
+        if staged.is_err() {
+            drop(request.keep[0].take());
+        }
+        staged
+    }
+
+    /// Stages any request, and writes it to `place`.
+    ///
+    /// # Safety
+    ///
+    /// `place` must be valid for writes if the request's queue has room.
+    #[inline(always)]
+    pub(super) unsafe fn stage<P: AnyOperand>(
         &mut self,
         plan: Result<Plan>,
         operand: P,
-    ) -> Result<Work, Refused<P>> {
-        let Plan { mut request, order } = match plan {
+        place: *mut Work,
+    ) -> Result<(), Refused<P>> {
+        let plan = match plan {
             Ok(plan) => plan,
             Err(error) => return Err(Refused::new(error, Some(operand))),
         };
-        let queue = self.queue_for(order.verb);
-        let staged = match queue.stage_plain(operand, &mut request) {
-            Ok(staged) => staged,
-            Err(operand) => queue.stage(operand, request)?,
-        };
-        // SAFETY: it was staged just now.
-        Ok(unsafe { self.on_scratch(staged.id, order, 0).gather(&staged) })
+        // SAFETY: each request was staged just now, so its queue had room.
+        unsafe {
+            match self.stage_plain(plan, operand) {
+                Ok(staged) => self.write(place, staged.id, plan.order, once(Piece::of(&staged, 0))),
+                Err(operand) => {
+                    if plan.operation != Operation::Read {
+                        unlikely();
+                    }
+                    let staged = self.queue_for(plan.order.verb).stage(operand, plan.request())?;
+                    self.write_pieces(place, &staged, plan.order);
+                }
+            }
+        }
+        Ok(())
     }
 
-    pub(super) fn stage_inline(
-        &mut self,
-        peer: &Peer,
-        bytes: &[u8],
-        tag: u64,
-        options: &SendOptions,
-    ) -> Result<Work> {
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    #[inline(never)]
+    unsafe fn write_pieces(&self, place: *mut Work, staged: &Staged, order: Order) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match staged.count {
+                0 => self.write(place, staged.id, order, once(self.scratch(0))),
+                count => {
+                    self.write(place, staged.id, order, (0..count).map(|at| Piece::of(staged, at)))
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `place` must be valid for writes, and request `id` must be the one that was staged last.
+    #[inline(always)]
+    pub(super) unsafe fn write(
+        &self,
+        place: *mut Work,
+        id: u64,
+        order: Order,
+        pieces: impl Iterator<Item = Piece>,
+    ) {
+        // SAFETY: passed on from the caller.
+        unsafe { Work::write(place, (id, self.contexts.claim(id)), order, pieces) }
+    }
+
+    /// Stages a copy of `bytes`, and gives the request's id.
+    pub(super) fn stage_inline(&mut self, plan: Plan, bytes: &[u8]) -> Result<(u64, Order, Piece)> {
         let (len, limit) = (bytes.len(), self.limits.max_inline_len);
         if len > limit {
             let cause = format!("{len} bytes exceed the inline limit of {limit}");
             return Err(Error::new(ErrorKind::TooLong, "post", cause));
         }
-        let Plan { request, mut order } = self.plan_send(peer, tag, options)?;
-        let id = self.queue_for(order.verb).stage((), request)?.id;
+        let (id, mut order) = (self.sends.stage((), plan.request())?.id, plan.order);
         if self.needs_descriptors {
             order.flags |= FI_INJECT;
         }
         // Providers that must wait for the peer keep the pointer, whatever `FI_INJECT` promises.
         // SAFETY: the request was staged just now.
-        let iov_base = unsafe { self.contexts.keep_inline(id, bytes) };
-        Ok(Work::single(id, order, iovec { iov_base, iov_len: len }, null_mut()))
+        let start = unsafe { self.contexts.keep_inline(id, bytes) };
+        Ok((id, order, Piece { start, len, descriptor: null_mut() }))
     }
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use verbs_core::provider::{Backoff, Connection, Deadline};
 
 use super::Endpoint;
-use super::stage::{Plan, unsupported};
+use super::stage::unsupported;
+use super::work::Verb;
 use crate::domain::Scratch;
 use crate::{Access, CompletionQueue, ConnectionId, Error, ErrorKind, Peer, RemoteSlice, Result};
 
@@ -56,9 +57,10 @@ impl Endpoint {
     fn post_probe(&mut self, peer: &Peer, tag: u64, connection: ConnectionId) -> Result<()> {
         let start = peer.descriptor().probe.ok_or_else(|| unsupported("RMA at the peer"))?;
         let nothing = RemoteSlice { start, len: 0, access: Access::REMOTE_READ };
-        let Plan { mut request, order } = self.plan_read(peer, nothing, tag)?;
-        request.connection = connection;
-        let id = self.sends.stage((), request)?.id;
-        Ok(self.submit::<()>(self.on_scratch(id, order, Scratch::PROBE_LEN))?)
+        let mut plan = self.plan_rma(Verb::Read, peer, nothing, tag)?;
+        plan.connection = connection;
+        let id = self.sends.stage((), plan.request())?.id;
+        // SAFETY: the request was staged just now, and the domain outlives it.
+        unsafe { self.post_piece(id, plan.order, self.scratch(Scratch::PROBE_LEN)) }
     }
 }

@@ -1,7 +1,8 @@
 //! A staged request in libfabric's terms.
 
 use std::ffi::c_void;
-use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::mem::MaybeUninit;
+use std::ptr::with_exposed_provenance_mut;
 
 use efa_sys::*;
 use verbs_core::provider::Staged;
@@ -9,30 +10,32 @@ use verbs_core::provider::Staged;
 use crate::device::MAX_PIECES;
 use crate::region::Grant;
 
-#[derive(Clone, Copy, Debug)]
+/// The C function that posts a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verb {
     Send,
-    TaggedSend { bits: u64 },
     Receive,
-    TaggedReceive { bits: u64, ignore: u64 },
-    Write(Grant),
-    Read(Grant),
+    TaggedSend,
+    TaggedReceive,
+    Write,
+    Read,
 }
 
 impl Verb {
     pub fn call(self) -> &'static str {
         match self {
             Self::Send => "fi_sendmsg",
-            Self::TaggedSend { .. } => "fi_tsendmsg",
+            Self::TaggedSend => "fi_tsendmsg",
             Self::Receive => "fi_recvmsg",
-            Self::TaggedReceive { .. } => "fi_trecvmsg",
-            Self::Write(_) => "fi_writemsg",
-            Self::Read(_) => "fi_readmsg",
+            Self::TaggedReceive => "fi_trecvmsg",
+            Self::Write => "fi_writemsg",
+            Self::Read => "fi_readmsg",
         }
     }
 
+    #[inline(always)]
     pub fn is_receive(self) -> bool {
-        matches!(self, Self::Receive | Self::TaggedReceive { .. })
+        matches!(self, Self::Receive | Self::TaggedReceive)
     }
 }
 
@@ -43,103 +46,145 @@ pub(super) struct Order {
     pub peer: fi_addr_t,
     pub flags: u64,
     pub data: u64,
+    /// For a tagged message, its bits and those to ignore.
+    pub matching: (u64, u64),
+    /// For a write or a read.
+    pub remote: Grant,
 }
 
-/// A request that the ledger owns and the provider has not seen yet.
-#[derive(Debug)]
+impl Order {
+    #[inline(always)]
+    pub fn new(verb: Verb, peer: fi_addr_t) -> Self {
+        let remote = Grant { address: 0, key: 0 };
+        Self { verb, peer, flags: FI_COMPLETION, data: 0, matching: (0, 0), remote }
+    }
+}
+
+/// Local bytes, and the descriptor of their region.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    pub start: *mut c_void,
+    pub len: usize,
+    pub descriptor: *mut c_void,
+}
+
+impl Piece {
+    /// # Safety
+    ///
+    /// `staged` must be the last request that its queue staged, and have such a piece.
+    #[inline(always)]
+    pub unsafe fn of(staged: &Staged, index: usize) -> Self {
+        // SAFETY: both arrays have `count` entries until the queue stages again.
+        let (span, key) = unsafe { (*staged.spans.add(index), *staged.keys.add(index)) };
+        let pointer = |address: u64| with_exposed_provenance_mut(address as usize);
+        Self { start: pointer(span.address), len: span.len as usize, descriptor: pointer(key) }
+    }
+}
+
+#[repr(C)]
+union Message {
+    plain: fi_msg,
+    tagged: fi_msg_tagged,
+    rma: fi_msg_rma,
+}
+
+/// A request that the ledger owns and the provider has not seen yet. It points into itself, so it
+/// is posted where it was written.
 pub(super) struct Work {
     pub id: u64,
-    pub order: Order,
-    pieces: [iovec; MAX_PIECES],
-    descriptors: [*mut c_void; MAX_PIECES],
-    count: usize,
-    len: usize,
+    pub verb: Verb,
+    pub flags: u64,
+    message: Message,
+    remote: MaybeUninit<fi_rma_iov>,
+    pieces: [MaybeUninit<iovec>; MAX_PIECES],
+    descriptors: [MaybeUninit<*mut c_void>; MAX_PIECES],
 }
 
-// SAFETY: the pointers are into memory that the ledger or the domain owns.
+// SAFETY: the pointers are into itself, or into memory that the ledger or the domain owns.
 unsafe impl Send for Work {}
-// SAFETY: a shared reference only reads the addresses.
+// SAFETY: a shared reference only reads.
 unsafe impl Sync for Work {}
 
 impl Work {
-    /// A request of one piece.
-    #[inline(always)]
-    pub fn single(id: u64, order: Order, piece: iovec, descriptor: *mut c_void) -> Self {
-        let mut pieces = [iovec { iov_base: null_mut(), iov_len: 0 }; MAX_PIECES];
-        let mut descriptors = [null_mut(); MAX_PIECES];
-        (pieces[0], descriptors[0]) = (piece, descriptor);
-        Self { id, order, pieces, descriptors, count: 1, len: piece.iov_len }
-    }
-
-    /// Replaces the pieces with those of `staged`, if it has any.
+    /// Writes a request of up to [`MAX_PIECES`] pieces.
     ///
     /// # Safety
     ///
-    /// `staged` must be the last request that its queue staged.
+    /// `place` must be valid for writes.
     #[inline(always)]
-    pub unsafe fn gather(mut self, staged: &Staged) -> Self {
-        for index in 0..staged.count.min(MAX_PIECES) {
-            // SAFETY: both arrays have `count` entries until the queue stages again.
-            let (span, key) = unsafe { (*staged.spans.add(index), *staged.keys.add(index)) };
-            let iov_base = with_exposed_provenance_mut(span.address as usize);
-            self.pieces[index] = iovec { iov_base, iov_len: span.len as usize };
-            self.descriptors[index] = with_exposed_provenance_mut(key as usize);
-            self.count = index + 1;
+    pub unsafe fn write(
+        place: *mut Self,
+        (id, context): (u64, *mut c_void),
+        order: Order,
+        pieces: impl Iterator<Item = Piece>,
+    ) {
+        let Order { verb, peer: addr, flags, data, matching: (tag, ignore), remote } = order;
+        // SAFETY: passed on from the caller, and the count is cut to the room.
+        unsafe {
+            let msg_iov = (&raw mut (*place).pieces).cast::<iovec>();
+            let desc = (&raw mut (*place).descriptors).cast::<*mut c_void>();
+            let (mut iov_count, mut len) = (0, 0);
+            for piece in pieces.take(MAX_PIECES) {
+                msg_iov.add(iov_count).write(iovec { iov_base: piece.start, iov_len: piece.len });
+                desc.add(iov_count).write(piece.descriptor);
+                (iov_count, len) = (iov_count + 1, len + piece.len);
+            }
+            ((*place).id, (*place).verb, (*place).flags) = (id, verb, flags);
+            match verb {
+                Verb::Send | Verb::Receive => {
+                    (*place).message.plain =
+                        fi_msg { msg_iov, desc, iov_count, addr, context, data };
+                }
+                Verb::TaggedSend | Verb::TaggedReceive => {
+                    (*place).message.tagged = fi_msg_tagged {
+                        msg_iov,
+                        desc,
+                        iov_count,
+                        addr,
+                        tag,
+                        ignore,
+                        context,
+                        data,
+                    };
+                }
+                Verb::Write | Verb::Read => {
+                    let rma_iov = (&raw mut (*place).remote).cast::<fi_rma_iov>();
+                    rma_iov.write(fi_rma_iov { addr: remote.address, len, key: remote.key });
+                    let rma_iov_count = 1;
+                    (*place).message.rma = fi_msg_rma {
+                        msg_iov,
+                        desc,
+                        iov_count,
+                        addr,
+                        rma_iov,
+                        rma_iov_count,
+                        context,
+                        data,
+                    };
+                }
+            }
         }
-        self.len = staged.len as usize;
-        self
     }
 
-    /// Makes the C call.
+    /// Makes the C call. A caller that knows the verb saves the dispatch.
     ///
     /// # Safety
     ///
-    /// It needs the domain's turn, the endpoint whose ledger has the request, and the request's context.
+    /// It needs the domain's turn, and the endpoint whose ledger has the request. The request must be
+    /// where it was written, be of that verb, and not be posted yet.
     #[inline(always)]
-    pub unsafe fn post(
-        &mut self,
-        endpoint: *mut fid_ep,
-        context: *mut c_void,
-        more: bool,
-    ) -> isize {
-        let Order { verb, peer: addr, flags, data } = self.order;
-        let flags = flags | FI_COMPLETION | if more { FI_MORE } else { 0 };
-        let (msg_iov, desc, iov_count) =
-            (self.pieces.as_ptr(), self.descriptors.as_mut_ptr(), self.count);
-        let plain = || fi_msg { msg_iov, desc, iov_count, addr, context, data };
-        let tagged = |tag, ignore| fi_msg_tagged {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            tag,
-            ignore,
-            context,
-            data,
-        };
-        let target = |Grant { address, key }| fi_rma_iov { addr: address, len: self.len, key };
-        let rma = |rma_iov: &fi_rma_iov| fi_msg_rma {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            rma_iov,
-            rma_iov_count: 1,
-            context,
-            data,
-        };
+    pub unsafe fn post(work: *const Self, verb: Verb, endpoint: *mut fid_ep) -> isize {
         // SAFETY: the ledger keeps the memory and the peer until the request completes, and staging
         // has checked the lengths and counts, which the provider does not.
         unsafe {
+            let (message, flags) = (&raw const (*work).message, (*work).flags);
             match verb {
-                Verb::Send => fi_sendmsg(endpoint, &plain(), flags),
-                Verb::TaggedSend { bits } => fi_tsendmsg(endpoint, &tagged(bits, 0), flags),
-                Verb::Receive => fi_recvmsg(endpoint, &plain(), flags),
-                Verb::TaggedReceive { bits, ignore } => {
-                    fi_trecvmsg(endpoint, &tagged(bits, ignore), flags)
-                }
-                Verb::Write(start) => fi_writemsg(endpoint, &rma(&target(start)), flags),
-                Verb::Read(start) => fi_readmsg(endpoint, &rma(&target(start)), flags),
+                Verb::Send => fi_sendmsg(endpoint, message.cast(), flags),
+                Verb::Receive => fi_recvmsg(endpoint, message.cast(), flags),
+                Verb::TaggedSend => fi_tsendmsg(endpoint, message.cast(), flags),
+                Verb::TaggedReceive => fi_trecvmsg(endpoint, message.cast(), flags),
+                Verb::Write => fi_writemsg(endpoint, message.cast(), flags),
+                Verb::Read => fi_readmsg(endpoint, message.cast(), flags),
             }
         }
     }

@@ -245,3 +245,39 @@ fn a_peer_that_outlives_its_endpoint_removes_nothing() {
     assert_eq!(network.mock().counters().calls("fi_av_remove"), 0);
     assert_eq!(network.mock().counters().live_objects, 0);
 }
+
+#[test]
+fn a_refused_receive_gives_a_batchs_sends_back() {
+    let network = Network::new(Provider::Efa);
+    let Pair { mut a, b: _b, to_b, .. } = network.pair();
+    network.mock().inject(Fault::fail_call("fi_recvmsg").nth(2).errno(libc::EAGAIN));
+    let mut batch = a.endpoint.batch();
+    for tag in [0, 2, 4] {
+        batch.post_send(&to_b, a.pool.take().unwrap(), tag).unwrap();
+        batch.post_recv(a.pool.take().unwrap(), tag + 1).unwrap();
+    }
+    assert_eq!(batch.len(), 6);
+    let rest = batch.submit().unwrap_err().into_inner().unwrap();
+    assert_eq!(rest.iter().map(|(tag, _)| *tag).collect::<Vec<_>>(), [3, 5, 0, 2, 4]);
+    assert_eq!((a.endpoint.recvs_in_flight(), a.endpoint.sends_in_flight()), (1, 0));
+}
+
+/// The mock holds a request with `FI_MORE` back until one without it comes.
+#[test]
+fn a_full_batch_of_mixed_requests_rings_the_doorbell() {
+    let network = Network::new(Provider::Efa);
+    let mut pair = network.pair();
+    let (memory, remote) = pair.b.expose(4096, &pair.a.domain);
+    let (tagged, at) = (SendOptions::new().match_bits(1), remote.slice(..1).unwrap());
+    let (one, mut batch) = (pair.a.buffer(b"x").freeze(), pair.a.endpoint.batch());
+    for _ in 0..DEPTH / 4 {
+        batch.post_write(&pair.to_b, one.clone(), at, 0).unwrap();
+        batch.post_read(&pair.to_b, pair.a.pool.take().unwrap(), at, 0).unwrap();
+        batch.post_send_with(&pair.to_b, one.clone(), 0, &tagged).unwrap();
+        batch.post_send(&pair.to_b, (), 0).unwrap();
+    }
+    assert_eq!(batch.post_send(&pair.to_b, one, 0).unwrap_err().kind(), ErrorKind::QueueFull);
+    batch.submit().unwrap();
+    (0..DEPTH).for_each(|_| pair.next_a().result().unwrap());
+    assert_eq!(contents(&memory)[0], b'x');
+}
