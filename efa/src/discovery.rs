@@ -50,7 +50,7 @@ impl Fabric {
 /// A search for devices. In libfabric the search also settles what they will be able to do.
 ///
 /// ```no_run
-/// let nic = efa::Discovery::new().fabric(efa::Fabric::Direct).name("rdmap79s0").first()?;
+/// let nic = efa::Discovery::new().fabric(efa::Fabric::Direct).first()?;
 /// let loopback = efa::Discovery::new()
 ///     .provider("tcp;ofi_rxm")
 ///     .source_address([127, 0, 0, 1].into())

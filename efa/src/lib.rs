@@ -11,6 +11,8 @@
 //! let domain = Discovery::new().first()?.open()?;
 //! let mut cq = CompletionQueue::new(&domain, 256)?;
 //! let mut endpoint = Endpoint::builder(&cq).build()?;
+//!
+//! // Descriptors travel by any means, such as TCP.
 //! let theirs = exchange(endpoint.descriptor().to_bytes());
 //! let peer = endpoint.add_peer(&EndpointDescriptor::from_bytes(&theirs)?)?;
 //! endpoint.warm_up(&mut cq, &peer, None)?;

@@ -191,6 +191,12 @@ impl Injection {
     }
 }
 
+impl Drop for Injection {
+    fn drop(&mut self) {
+        self.engine.lock().unwatch_fault(self.index);
+    }
+}
+
 impl fmt::Debug for Injection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Injection").field("hits", &self.hits()).finish()

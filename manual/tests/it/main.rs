@@ -2,6 +2,7 @@
 //!
 //! Those that open the system's devices are ignored, and CI runs them on the stand-in libraries.
 
+mod efa;
 mod migrating;
 mod readme;
 mod samples;

@@ -30,6 +30,8 @@ struct Injected {
     occasions: u64,
     hits: u64,
     removed: bool,
+    /// An `Injection` may still ask about it.
+    is_watched: bool,
 }
 
 #[derive(Default)]
@@ -91,7 +93,13 @@ impl State {
             }
         }
         let (index, after) = (self.faults.all.len(), fault.after);
-        self.faults.all.push(Injected { fault, occasions: 0, hits: 0, removed: false });
+        self.faults.all.push(Injected {
+            fault,
+            occasions: 0,
+            hits: 0,
+            removed: false,
+            is_watched: true,
+        });
         if after.is_zero() {
             self.activate_fault(index);
         } else {
@@ -129,9 +137,15 @@ impl State {
         self.faults.all[index].hits
     }
 
+    pub fn unwatch_fault(&mut self, index: usize) {
+        self.faults.all[index].is_watched = false;
+    }
+
     pub fn heal(&mut self) {
         self.faults.all.iter_mut().for_each(|injected| injected.removed = true);
         self.change(&Effect::Heal);
+        // A long run injects without end. A dormant fault's timer still names it.
+        while self.faults.all.pop_if(|it| !it.is_watched && it.fault.after.is_zero()).is_some() {}
     }
 
     fn change(&mut self, effect: &Effect) {
