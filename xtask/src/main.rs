@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use shell::{Result, cargo, run};
 
 const USAGE: &str = "usage: cargo xtask bindgen [--check] [CRATE]...
-       cargo xtask dist [--debug] DIR";
+       cargo xtask dist [--debug] DIR
+       cargo xtask soak [--seconds 600] [--seed N] [--only NAME]";
 
 fn dispatch(arguments: &[String]) -> Result<()> {
     match arguments {
@@ -21,6 +22,9 @@ fn dispatch(arguments: &[String]) -> Result<()> {
         }
         [task, flag, folder] if task == "dist" && flag == "--debug" => {
             dist::dist(folder.as_ref(), true)
+        }
+        [task, rest @ ..] if task == "soak" => {
+            run(cargo().args(["run", "--release", "--package", "rdma-soak", "--"]).args(rest))
         }
         _ => Err(USAGE.into()),
     }

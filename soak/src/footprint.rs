@@ -1,0 +1,79 @@
+//! How much the process holds.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fmt, fs};
+
+use crate::Result;
+
+/// Resident memory alone would hide a slow leak in the allocator's slack.
+struct Counting(AtomicUsize);
+
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        self.0.fetch_add(layout.size(), Ordering::Relaxed);
+        // SAFETY: passed on from the caller.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        self.0.fetch_sub(layout.size(), Ordering::Relaxed);
+        // SAFETY: passed on from the caller.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static HEAP: Counting = Counting(AtomicUsize::new(0));
+
+/// Each measure, and how far it may creep as tables reach their high-water marks: a share in percent
+/// and a constant.
+const MEASURES: [(&str, u64, u64); 6] = [
+    ("KiB of heap", 10, 256),
+    ("KiB resident", 10, 4096),
+    ("mappings", 10, 16),
+    ("descriptors", 0, 0),
+    ("threads", 0, 0),
+    ("objects in the mock", 0, 0),
+];
+
+#[derive(Clone, Copy)]
+pub struct Footprint([u64; MEASURES.len()]);
+
+impl Footprint {
+    pub const HEADING: &str =
+        "seconds     heap KiB resident KiB     mappings  descriptors      threads      objects";
+
+    pub fn now(objects: u64) -> Result<Self> {
+        let heap = HEAP.0.load(Ordering::Relaxed) as u64 >> 10;
+        let status = fs::read_to_string("/proc/self/status")?;
+        let field = |name: &str| {
+            let line = status.lines().find_map(|line| line.strip_prefix(name));
+            let value = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
+            value.ok_or_else(|| format!("/proc/self/status has no {name}"))
+        };
+        let mappings = fs::read_to_string("/proc/self/maps")?.lines().count() as u64;
+        let descriptors = fs::read_dir("/proc/self/fd")?.count() as u64;
+        Ok(Self([heap, field("VmRSS:")?, mappings, descriptors, field("Threads:")?, objects]))
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|value| write!(f, "{value:>13}"))
+    }
+}
+
+/// Compares the least of the last two samples with the most of the first three.
+pub fn check_flat(samples: &[Footprint]) -> Result {
+    for (index, (name, percent, constant)) in MEASURES.into_iter().enumerate() {
+        let values = || samples.iter().map(|sample| sample.0[index]);
+        let early = values().take(3).max().unwrap_or(0);
+        let late = values().rev().take(2).min().unwrap_or(0);
+        if late > early + early * percent / 100 + constant {
+            return Err(format!("{early} {name} have grown to {late}").into());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! Runs mixed traffic, connection churn and faults on the mock for a long time. It fails if a byte is
+//! corrupt, a buffer is lost, the checker finds misuse, or the process has grown.
+
+mod footprint;
+mod message;
+mod queues;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use footprint::Footprint;
+use lexopt::prelude::*;
+
+const USAGE: &str = "usage: cargo xtask soak [--seconds 600] [--seed N] [--only NAME]";
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// What a workload has done.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    connections: u64,
+    faults: u64,
+    succeeded: u64,
+    failed: u64,
+    bytes_checked: u64,
+}
+
+/// Traffic on devices that stay open for the whole run, so that whatever leaks adds up.
+trait Workload {
+    /// Works for a moment, then heals its network and closes its connections.
+    fn round(&mut self, rng: &mut Rng, totals: &mut Totals) -> Result;
+
+    fn mock(&self) -> &rdma_mock::Fabric;
+}
+
+/// By default a mock remembers so many destroyed objects that it would seem to leak for minutes.
+fn mock() -> rdma_mock::Builder {
+    rdma_mock::Fabric::builder().remember_destroyed(64)
+}
+
+type Start = fn(seed: u64) -> Result<Box<dyn Workload>>;
+
+const WORKLOADS: &[(&str, Start)] = &[
+    ("verbs", queues::start::<queues::Verbs>),
+    ("urma", queues::start::<queues::Urma>),
+    ("efa", queues::start::<queues::Efa<false>>),
+    ("efa-direct", queues::start::<queues::Efa<true>>),
+];
+
+struct Running {
+    name: &'static str,
+    workload: Box<dyn Workload>,
+    rng: Rng,
+    totals: Totals,
+}
+
+impl Running {
+    fn round(&mut self) -> Result {
+        let outcome = self.workload.round(&mut self.rng, &mut self.totals);
+        match self.workload.mock().take_violations().first() {
+            Some(violation) => Err(format!("{}: {violation}", self.name).into()),
+            None => outcome.map_err(|error| format!("{}: {error}", self.name).into()),
+        }
+    }
+}
+
+fn soak() -> Result {
+    let (mut seconds, mut seed, mut only) = (600, fastrand::u64(..), String::new());
+    let mut parser = lexopt::Parser::from_env();
+    while let Some(argument) = parser.next()? {
+        match argument {
+            Long("seconds") => seconds = parser.value()?.parse::<std::num::NonZeroU32>()?.get(),
+            Long("seed") => seed = parser.value()?.parse()?,
+            Long("only") => only = parser.value()?.string()?,
+            _ => return Err(USAGE.into()),
+        }
+    }
+    let mut all = Vec::new();
+    for &(name, start) in WORKLOADS.iter().filter(|(name, _)| name.contains(&only)) {
+        let (rng, totals) = (Rng::with_seed(seed), Totals::default());
+        all.push(Running { name, workload: start(seed)?, rng, totals });
+    }
+    if all.is_empty() {
+        return Err(format!("no workload is named {only}").into());
+    }
+
+    println!("{seconds} s with --seed {seed}\n{}", Footprint::HEADING);
+    let (start, mut samples) = (Instant::now(), Vec::with_capacity(10));
+    for tenth in 1..=10 {
+        // Each has at least one round, however slow the machine.
+        loop {
+            all.iter_mut().try_for_each(Running::round)?;
+            if start.elapsed() >= Duration::from_secs(seconds.into()) * tenth / 10 {
+                break;
+            }
+        }
+        let objects = all.iter().map(|it| it.workload.mock().counters().live_objects).sum();
+        let sample = Footprint::now(objects)?;
+        println!("{:>7}{sample}", start.elapsed().as_secs());
+        samples.push(sample);
+    }
+
+    println!("\nworkload             connections    faults   succeeded    failed  MiB checked");
+    for Running { name, totals, .. } in &all {
+        let Totals { connections, faults, succeeded, failed, bytes_checked } = totals;
+        let mebibytes = bytes_checked >> 20;
+        println!(
+            "{name:<20}{connections:>12}{faults:>10}{succeeded:>12}{failed:>10}{mebibytes:>13}"
+        );
+        if *bytes_checked == 0 {
+            return Err(format!("{name} moved nothing").into());
+        }
+    }
+    footprint::check_flat(&samples)?;
+    println!("\nflat, and no byte was corrupt");
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    match soak() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("soak: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Sends, receives, writes and reads through one safe crate, on a hostile fabric.
+
+mod nics;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use fastrand::Rng;
+pub use nics::{Efa, Urma, Verbs};
+use nics::{Nic, Request};
+use rdma_mock::{Fabric as Mock, Fault, Status};
+use verbs_core::{Access, ErrorKind, ExposedMemory, Operation, Pages, Pool};
+
+use crate::{Result, Totals, Workload, message};
+
+const STEPS: usize = 5000;
+const MOST_LINKS: usize = 6;
+/// The longest message of every fabric's default settings.
+const SIZE: usize = 4096;
+/// Exposed memory is a part that is only read, and then one for each write in flight.
+const PARTS: usize = 128;
+
+struct Host<N> {
+    nic: N,
+    receives: Pool,
+    memory: ExposedMemory,
+    free_parts: Vec<usize>,
+}
+
+struct Connection<N: Nic> {
+    links: [N::Link; 2],
+    /// So that registrations come and go too.
+    pool: Pool,
+}
+
+struct Pending {
+    operation: Operation,
+    side: usize,
+    connection: u64,
+    at: Range<usize>,
+}
+
+struct Queues<N: Nic> {
+    connections: BTreeMap<u64, Connection<N>>,
+    /// By tag.
+    pending: BTreeMap<u64, Pending>,
+    hosts: [Host<N>; 2],
+    readable: Vec<u8>,
+    serial: u64,
+    /// Dropped last.
+    mock: Mock,
+}
+
+pub fn start<N: Nic>(seed: u64) -> Result<Box<dyn Workload>> {
+    let (mock, readable) = (crate::mock().hostile(seed).build(), message::make(seed, SIZE));
+    let host = |index| -> Result<Host<N>> {
+        let nic = N::open(&mock, index)?;
+        let (domain, pages) = ([nic.domain()], Pages::new(PARTS * SIZE)?);
+        let receives = Pool::builder(256, SIZE).register(&domain)?;
+        let memory = ExposedMemory::register(&domain, pages, Access::REMOTE_READ_WRITE)?;
+        memory.write_at(0, &readable)?;
+        Ok(Host { nic, receives, memory, free_parts: Vec::new() })
+    };
+    let (hosts, connections, pending) = ([host(0)?, host(1)?], BTreeMap::new(), BTreeMap::new());
+    Ok(Box::new(Queues { connections, pending, hosts, readable, serial: 0, mock }))
+}
+
+impl<N: Nic> Queues<N> {
+    fn connect(&mut self, totals: &mut Totals) -> Result {
+        let [a, b] = &self.hosts;
+        let pool = Pool::builder(32, SIZE).register(&[a.nic.domain(), b.nic.domain()])?;
+        let links = N::connect([a, b].map(|host| (&host.nic, &host.memory)))?;
+        self.serial += 1;
+        self.connections.insert(self.serial, Connection { links, pool });
+        totals.connections += 1;
+        Ok(())
+    }
+
+    fn post(&mut self, rng: &mut Rng, id: u64, side: usize, operation: Operation) -> Result {
+        let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
+        let is_receive = operation == Operation::Receive;
+        let pool = if is_receive { &self.hosts[side].receives } else { &connection.pool };
+        let Some(mut buffer) = pool.try_take() else { return Ok(()) };
+        self.serial += 1;
+        let (tag, len) = (self.serial, rng.usize(message::SHORTEST..=SIZE));
+        let start = match operation {
+            Operation::Write => match self.hosts[1 - side].free_parts.pop() {
+                Some(part) => part * SIZE,
+                None => return Ok(()),
+            },
+            _ => rng.usize(..=SIZE - len),
+        };
+        buffer.set_len(len)?;
+        buffer.copy_from_slice(&message::make(tag, len));
+        let at = start..start + len;
+        let request = Request { operation, buffer, at: at.clone(), tag };
+        let posted = self.hosts[side].nic.post(&mut connection.links[side], request)?;
+        let (error, returned) = posted.err().map(|refused| refused.into_parts()).unzip();
+        if error.is_some_and(|error| error.kind() != ErrorKind::QueueFull) {
+            self.connections.remove(&id);
+        }
+        if returned.flatten().is_none() {
+            self.pending.insert(tag, Pending { operation, side, connection: id, at });
+        } else if operation == Operation::Write {
+            self.hosts[1 - side].free_parts.push(start / SIZE);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, side: usize, totals: &mut Totals) -> Result {
+        for (tag, succeeded, buffer) in self.hosts[side].nic.poll()? {
+            let Pending { operation, connection, at, .. } =
+                self.pending.remove(&tag).ok_or("a request completed twice")?;
+            let buffer = buffer.ok_or("a completion lacks its buffer")?;
+            if !succeeded {
+                // A failed write may still land, so its part is not used again in this round.
+                self.connections.remove(&connection);
+                totals.failed += 1;
+                continue;
+            }
+            totals.succeeded += 1;
+            match operation {
+                Operation::Receive => totals.check_message(&buffer)?,
+                Operation::Read => totals.compare("a read", &buffer, &self.readable[at])?,
+                Operation::Write => {
+                    let (target, mut written) = (&mut self.hosts[1 - side], vec![0; at.len()]);
+                    target.memory.read_at(at.start, &mut written)?;
+                    totals.compare("a write", &written, &message::make(tag, at.len()))?;
+                    target.free_parts.push(at.start / SIZE);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn fault(rng: &mut Rng) -> Fault {
+        match rng.u8(..8) {
+            0 => Fault::complete_send(Status::RemoteAccess),
+            1 => Fault::complete_receive(Status::LocalProtection),
+            2 => Fault::refuse_posts().times(rng.u64(1..4)),
+            3 => Fault::drop_messages().times(rng.u64(1..12)),
+            4 => Fault::drop_acks().times(rng.u64(1..12)),
+            5 => Fault::delay(Duration::from_millis(5)).times(8),
+            6 => Fault::partition(0, 1),
+            _ => Fault::fail_call(N::CONNECTING[rng.usize(..N::CONNECTING.len())]),
+        }
+    }
+
+    /// Heals the network, closes every connection, and accounts for every buffer.
+    fn wind_down(&mut self, rng: &mut Rng, totals: &mut Totals) -> Result {
+        let is_receive = |pending: &Pending| pending.operation == Operation::Receive;
+        self.mock.heal();
+        for _ in 0..1000 {
+            // On libfabric, requests outlive their connection, and a send waits for a receive.
+            self.connections.clear();
+            if !self.pending.values().all(is_receive) {
+                self.connect(totals)?;
+                let id = self.serial;
+                (0..8).try_for_each(|index| self.post(rng, id, index % 2, Operation::Receive))?;
+                self.connections.clear();
+            }
+            let before = totals.succeeded + totals.failed;
+            for side in [0, 1].repeat(4) {
+                self.mock.advance(Duration::from_secs(10));
+                self.poll(side, totals)?;
+            }
+            if totals.succeeded + totals.failed == before && self.pending.values().all(is_receive) {
+                break;
+            }
+        }
+        if let Some(stuck) = self.pending.values().find(|pending| !is_receive(pending)) {
+            return Err(format!("a {:?} never completed", stuck.operation).into());
+        }
+        for (side, Host { receives, .. }) in self.hosts.iter().enumerate() {
+            let posted = self.pending.values().filter(|pending| pending.side == side).count();
+            if receives.available() + posted != receives.count() {
+                return Err("a buffer was lost".into());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<N: Nic> Workload for Queues<N> {
+    fn round(&mut self, rng: &mut Rng, totals: &mut Totals) -> Result {
+        use Operation::{Read, Receive, Send, Write};
+        self.hosts.iter_mut().for_each(|host| host.free_parts = (1..PARTS).collect());
+        for _ in 0..STEPS {
+            let side = rng.usize(..2);
+            let id = rng.choice(self.connections.keys()).copied().unwrap_or(0);
+            match rng.u16(..1000) {
+                // An injected fault may make it fail.
+                0..20 if self.connections.len() < MOST_LINKS => drop(self.connect(totals)),
+                20..25 => drop(self.connections.remove(&id)),
+                25..28 => {
+                    self.mock.inject(Self::fault(rng));
+                    totals.faults += 1;
+                }
+                28..36 => self.mock.heal(),
+                36..50 => self.mock.advance(Duration::from_millis(rng.u64(..300))),
+                50..400 => self.poll(side, totals)?,
+                _ => {
+                    let operation = [Receive, Receive, Send, Write, Read][rng.usize(..5)];
+                    self.post(rng, id, side, operation)?;
+                }
+            }
+        }
+        self.wind_down(rng, totals)
+    }
+
+    fn mock(&self) -> &Mock {
+        &self.mock
+    }
+}
