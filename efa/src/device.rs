@@ -7,7 +7,7 @@ use efa_sys::*;
 
 use crate::discovery::DMABUF_API;
 use crate::info::Info;
-use crate::{Domain, Error, ErrorKind, Fabric, Result};
+use crate::{Discovery, Domain, Error, ErrorKind, Fabric, Result};
 
 /// The most pieces that a request may have on any provider.
 pub(crate) const MAX_PIECES: usize = 4;
@@ -90,6 +90,26 @@ impl Device {
         Self(Arc::new(Description { info, names, kind, limits, same_host_shortcut }))
     }
 
+    /// The system's first EFA NIC. [`Discovery`] has more choices.
+    pub fn first() -> Result<Self> {
+        Discovery::new().first()
+    }
+
+    /// The first EFA NIC in another library.
+    pub fn first_in(library: &Library) -> Result<Self> {
+        Discovery::new().library(library).first()
+    }
+
+    /// The system's EFA NIC of that name, with or without its `-rdm`.
+    pub fn named(name: &str) -> Result<Self> {
+        Discovery::new().name(name).first()
+    }
+
+    /// The EFA NIC of that name in another library.
+    pub fn named_in(library: &Library, name: &str) -> Result<Self> {
+        Discovery::new().library(library).name(name).first()
+    }
+
     /// The domain's name: `rdmap79s0-rdm` for an EFA NIC, the interface for an IP provider.
     pub fn name(&self) -> &str {
         &self.0.names[2]
@@ -128,9 +148,9 @@ impl Device {
         std::fs::read_to_string(path).ok()?.trim().parse().ok()
     }
 
-    /// The link's speed in bits per second.
-    pub fn link_speed(&self) -> Option<u64> {
-        self.0.info.link_speed()
+    /// The link's speed, if the provider says.
+    pub fn megabits_per_second(&self) -> Option<u32> {
+        (self.0.info.link_speed()? / 1_000_000).try_into().ok()
     }
 
     /// The library that it was found in.

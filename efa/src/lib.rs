@@ -46,8 +46,8 @@ pub mod tokio;
 mod turn;
 
 pub use completion::{
-    Completion, CompletionDetails, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle,
-    Completions,
+    Completion, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle, Completions,
+    Details,
 };
 pub use descriptor::{EndpointDescriptor, RegionDescriptor};
 pub use device::{Device, Limits};

@@ -31,8 +31,8 @@ fn describe(device: &Device) -> Result {
     if let Some(node) = device.numa_node() {
         println!("    NUMA node    {node}");
     }
-    if let Some(speed) = device.link_speed() {
-        println!("    link         {} Gbit/s", speed as f64 / 1e9);
+    if let Some(speed) = device.megabits_per_second() {
+        println!("    link         {} Gbit/s", f64::from(speed) / 1e3);
     }
     // Only an endpoint knows EFA's exact sizes. An IP provider's would listen on its interface.
     let opened = device.open().and_then(|domain| {

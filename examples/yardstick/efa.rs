@@ -3,7 +3,7 @@
 use efa::{CompletionQueue, Demux, Discovery, Endpoint, Fabric, Peer, Pool};
 use rdma_examples::Result;
 
-use crate::buffers::{Buffers, drain, fill, for_each_message};
+use crate::buffers::{Buffers, drain, fill, for_each_message, tagged};
 use crate::{DEPTH, Loop, SIZE};
 
 /// Runs `rounds` of sixteen messages, and gives the bytes sent, which are the bytes received.
@@ -59,10 +59,8 @@ fn batch(
     let mut moved = 0;
     for _ in 0..rounds {
         let mut batch = endpoint.batch();
-        for_each_message(&mut buffers, |sink, source| {
-            batch.post_recv(sink.0, sink.1)?;
-            Ok(batch.post_send(peer, source.0, source.1)?)
-        })?;
+        batch.post_recvs(tagged(&mut buffers.sinks))?;
+        batch.post_sends(peer, tagged(&mut buffers.sources))?;
         batch.submit()?;
         drain!(cq, buffers, |completion| moved += completion.byte_len());
     }

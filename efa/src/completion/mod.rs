@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub(crate) use contexts::Contexts;
 use efa_sys::*;
-pub use record::CompletionDetails;
+pub use record::Details;
 use record::Record;
 pub(crate) use state::{State, Tenant};
 use verbs_core::provider::{
@@ -24,11 +24,11 @@ use verbs_core::provider::{
 use crate::error::failure;
 use crate::object::Object;
 use crate::turn::Serial;
-use crate::{ConnectionId, Domain, Pages, Result};
+use crate::{ConnectionId, Domain, Error, ErrorKind, Pages, Result};
 
 /// A finished request. Its [`connection`](verbs_core::Completion::connection) is a
 /// [`Peer::id`](crate::Peer::id): the destination, or a message's source.
-pub type Completion = verbs_core::Completion<CompletionDetails>;
+pub type Completion = verbs_core::Completion<Details>;
 
 /// The longest sleep on a descriptor. A provider's own timers, such as EFA's back-off from a receiver
 /// that is not ready, run only while it is polled.
@@ -152,7 +152,7 @@ impl CompletionQueue {
 
     /// How many requests it has room for.
     pub fn capacity(&self) -> usize {
-        self.handle.0.ledger.capacity()
+        self.handle.capacity()
     }
 
     /// The completions that are ready. Those left in the iterator come first next time.
@@ -169,7 +169,7 @@ impl CompletionQueue {
     /// It costs less than a loop over [`poll`](Self::poll). If `each` fails, the rest come first next
     /// time.
     #[inline(always)]
-    pub fn poll_each<E: From<crate::Error>>(
+    pub fn poll_each<E: From<Error>>(
         &mut self,
         each: impl FnMut(Completion) -> Result<(), E>,
     ) -> Result<usize, E> {
@@ -187,6 +187,12 @@ impl CompletionQueue {
             self.pump_or_pause(deadline, &mut backoff)?;
         }
         self.poll()
+    }
+
+    /// Waits for one completion, and keeps any others for later. Fails with [`ErrorKind::TimedOut`].
+    pub fn wait_one(&mut self, timeout: Option<Duration>) -> Result<Completion> {
+        let next = self.wait(timeout)?.next();
+        next.ok_or_else(|| Error::new(ErrorKind::TimedOut, "wait", "nothing completed in time"))
     }
 
     /// Reads the queue once into the backlog, and pauses if it was empty.
@@ -251,7 +257,7 @@ impl CompletionQueue {
 
     /// The C handle. Records that are read through it never reach this crate.
     pub fn as_raw(&self) -> *mut fid_cq {
-        self.handle.0.state.lock().raw.as_ptr()
+        self.handle.as_raw()
     }
 
     pub(crate) fn serves(&self, core: &Arc<QueueCore>) -> bool {
@@ -272,8 +278,7 @@ impl CompletionQueue {
 
 // Without an endpoint, the descriptor may always be readable.
 #[cfg(feature = "tokio")]
-verbs_core::pollable!(CompletionDetails, |queue| queue.handle.0.state.lock().tenant
-    == Tenant::Open);
+verbs_core::pollable!(Details, |queue| queue.handle.0.state.lock().tenant == Tenant::Open);
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
@@ -294,6 +299,23 @@ impl fmt::Debug for CompletionQueue {
 /// Names a [`CompletionQueue`] without being able to poll it.
 #[derive(Clone)]
 pub struct CompletionQueueHandle(pub(crate) Arc<QueueCore>);
+
+impl CompletionQueueHandle {
+    /// How many requests the queue has room for.
+    pub fn capacity(&self) -> usize {
+        self.0.ledger.capacity()
+    }
+
+    /// How many entries no endpoint has reserved.
+    pub fn unreserved(&self) -> usize {
+        self.0.ledger.unreserved()
+    }
+
+    /// The C handle. Records that are read through it never reach this crate.
+    pub fn as_raw(&self) -> *mut fid_cq {
+        self.0.state.lock().raw.as_ptr()
+    }
+}
 
 impl AsRef<CompletionQueueHandle> for CompletionQueueHandle {
     fn as_ref(&self) -> &Self {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::mem::offset_of;
 
 use efa_sys::*;
-use verbs_core::provider::{self, AnyOrder, Class, Details};
+use verbs_core::provider::{self, AnyOrder, Class, NO_ID};
 
 use crate::error::Cause;
 use crate::{ConnectionId, Error, ErrorKind, Operation};
@@ -35,12 +35,18 @@ const _: () = assert!(
 );
 
 impl provider::Record for Record {
-    type Details = CompletionDetails;
+    type Details = Details;
     type Discipline = AnyOrder;
     const REPORTS_EVERY_FAILURE: bool = true;
+    const ALWAYS_HAS_ID: bool = true;
 
     fn blank() -> Self {
-        Self { id: 0, flags: 0, len: 0, connection: ConnectionId::NONE, data: 0, match_bits: 0 }
+        Self { id: NO_ID, flags: 0, len: 0, connection: ConnectionId::NONE, data: 0, match_bits: 0 }
+    }
+
+    #[inline(always)]
+    fn erase(&mut self) {
+        self.id = NO_ID;
     }
 
     #[inline(always)]
@@ -74,23 +80,23 @@ impl provider::Record for Record {
     }
 
     #[inline(always)]
-    fn details(&self, operation: Operation) -> CompletionDetails {
+    fn details(&self, operation: Operation) -> Details {
         let is_incoming =
             matches!(operation, Operation::Receive | Operation::RemoteWrite | Operation::Raw);
         let flags = if is_incoming { self.flags } else { self.flags & FAILED };
-        CompletionDetails { flags, data: self.data, match_bits: self.match_bits }
+        Details { flags, data: self.data, match_bits: self.match_bits }
     }
 }
 
 /// What libfabric adds to a [`Completion`](crate::Completion), which derefs to it.
 #[derive(Clone, Copy)]
-pub struct CompletionDetails {
+pub struct Details {
     flags: u64,
     data: u64,
     match_bits: u64,
 }
 
-impl CompletionDetails {
+impl Details {
     #[inline(always)]
     fn cause(&self) -> Option<&'static Cause> {
         // SAFETY: only the reader sets the flag, and it stores the cause beside it.
@@ -112,7 +118,8 @@ impl CompletionDetails {
         (self.flags & FI_TAGGED != 0).then_some(self.match_bits)
     }
 
-    /// Whether this reports a peer's write. The operation is [`Operation::RemoteWrite`], or an empty
+    /// Whether this reports a peer's write, whose length not every provider gives. The
+    /// operation is [`Operation::RemoteWrite`], or an empty
     /// [`Operation::Receive`] if [`immediate_uses_receive`](crate::Limits::immediate_uses_receive).
     #[inline]
     pub fn is_remote_write(&self) -> bool {
@@ -121,12 +128,12 @@ impl CompletionDetails {
 
     /// The provider's own code for a failure. EFA's are in [`efa_errno`].
     #[doc(alias = "prov_errno")]
-    pub fn provider_code(&self) -> Option<i32> {
-        self.cause().map(|cause| cause.provider_code)
+    pub fn vendor_error(&self) -> Option<u32> {
+        self.cause().map(|cause| cause.provider_code as u32)
     }
 }
 
-impl Details for CompletionDetails {
+impl provider::Details for Details {
     fn without_record(_: u32, _: bool) -> Self {
         Self { flags: 0, data: 0, match_bits: 0 }
     }
@@ -140,9 +147,9 @@ impl Details for CompletionDetails {
     }
 }
 
-impl fmt::Debug for CompletionDetails {
+impl fmt::Debug for Details {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompletionDetails")
+        f.debug_struct("Details")
             .field("immediate", &self.immediate())
             .field("match_bits", &self.match_bits())
             .field("cause", &self.cause())

@@ -1,7 +1,8 @@
 //! Reading a completion queue, and the event queue of its endpoint.
 
-use std::collections::VecDeque;
-use std::ffi::{c_char, c_int};
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{c_char, c_int, c_void};
 
 use efa_sys::*;
 use verbs_core::provider::{BATCH, Fetched, NO_ID, Record as _, raw_id};
@@ -44,6 +45,8 @@ pub(crate) struct State {
     contexts: Contexts,
     sources: [fi_addr_t; BATCH],
     set_aside: VecDeque<Record>,
+    /// The context and the tag of each request from `post_raw`, by the context's address.
+    raw_requests: RefCell<HashMap<usize, (Vec<usize>, u64)>>,
     stray_errors: VecDeque<Error>,
     /// Reads left until the slow path. Zero while anything is set aside or frozen.
     quick_reads: u32,
@@ -63,6 +66,7 @@ impl State {
             contexts,
             sources: [FI_ADDR_NOTAVAIL; BATCH],
             set_aside: VecDeque::new(),
+            raw_requests: RefCell::default(),
             stray_errors: VecDeque::new(),
             quick_reads: 0,
             is_efa: device.is_efa(),
@@ -172,11 +176,31 @@ impl State {
         if is_write {
             record.len = 0;
             if !self.immediate_uses_receive || record.id == 0 {
-                record.flags |= UNSOLICITED;
+                (record.id, record.flags) = (NO_ID, record.flags | UNSOLICITED);
                 return;
             }
         }
-        record.id = id.unwrap_or(if record.id == 0 { NO_ID } else { raw_id(record.id) });
+        record.id = id.unwrap_or_else(|| self.finish_raw(record.id as usize));
+    }
+
+    /// Runs `post` with a context whose record will have `tag`, and gives its status.
+    pub fn post_raw(&mut self, tag: u64, post: impl FnOnce(*mut c_void) -> isize) -> isize {
+        // A vector, because a box may not be written through other pointers while it is moved.
+        let mut context = vec![0; size_of::<fi_context2>() / size_of::<usize>()];
+        let (start, requests) = (context.as_mut_ptr(), self.raw_requests.get_mut());
+        requests.insert(start.expose_provenance(), (context, tag));
+        let status = post(start.cast());
+        // After any other failure the provider may have kept it.
+        if status == -FI_EAGAIN as isize {
+            requests.remove(&start.addr());
+        }
+        status
+    }
+
+    /// The id for a record whose context is not the ledger's.
+    fn finish_raw(&self, context: usize) -> u64 {
+        let known = self.raw_requests.borrow_mut().remove(&context);
+        if context == 0 { NO_ID } else { raw_id(known.map_or(context as u64, |(_, tag)| tag)) }
     }
 
     #[inline]
@@ -215,7 +239,7 @@ impl State {
             self.note_stray(describe("fi_cq_readerr", self.is_efa, false, err, prov_errno, &words));
         } else {
             let cause = Cause::intern(self.is_efa, err, prov_errno, words);
-            record.id = id.unwrap_or(raw_id(context as u64));
+            record.id = id.unwrap_or_else(|| self.finish_raw(context));
             record.flags = FAILED;
             record.data = std::ptr::from_ref(cause).expose_provenance() as u64;
         }

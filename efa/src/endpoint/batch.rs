@@ -149,6 +149,33 @@ impl Batch<'_> {
         self.add::<_, true>(self.endpoint.plan_receive(tag, &RecvOptions::new()), sink)
     }
 
+    /// Adds a receive for each sink and tag.
+    ///
+    /// A refusal ends it: earlier ones stay in the batch, and later ones in the iterator.
+    #[inline(always)]
+    pub fn post_recvs<S: Sink>(
+        &mut self,
+        sinks: impl IntoIterator<Item = (S, u64)>,
+    ) -> Result<(), Refused<S>> {
+        for (sink, tag) in sinks {
+            self.post_recv(sink, tag)?;
+        }
+        Ok(())
+    }
+
+    /// Adds a send for each source and tag, as [`post_recvs`](Self::post_recvs) adds receives.
+    #[inline(always)]
+    pub fn post_sends<S: Source>(
+        &mut self,
+        peer: &Peer,
+        sources: impl IntoIterator<Item = (S, u64)>,
+    ) -> Result<(), Refused<S>> {
+        for (source, tag) in sources {
+            self.post_send(peer, source, tag)?;
+        }
+        Ok(())
+    }
+
     /// Adds a write.
     #[inline(always)]
     pub fn post_write<S: Source>(

@@ -90,6 +90,16 @@ impl Endpoint {
         &self.limits
     }
 
+    /// The longest send, in bytes. Reads and writes may be longer: see [`limits`](Self::limits).
+    pub fn max_send_size(&self) -> usize {
+        self.limits.max_message_len
+    }
+
+    /// How many bytes a request can carry inline.
+    pub fn max_inline_data(&self) -> usize {
+        self.limits.max_inline_len
+    }
+
     /// The most sends, writes and reads in flight.
     pub fn send_depth(&self) -> usize {
         self.sends.config().depth

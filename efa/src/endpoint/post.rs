@@ -1,6 +1,6 @@
 //! Posting single requests.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::iter::once;
 use std::mem::MaybeUninit;
 
@@ -58,17 +58,12 @@ impl Endpoint {
         self.post(self.plan_send(peer, tag, options), source)
     }
 
-    /// Sends a copy of up to [`max_inline_len`](crate::Limits::max_inline_len) unregistered bytes.
+    /// Sends bytes that need no registration, because they are copied during the call. They must fit
+    /// [`max_inline_data`](Self::max_inline_data).
     ///
     /// Unlike `fi_inject` it yields a completion, with no payload, so a failure is not lost.
-    #[doc(alias = "fi_inject", alias = "FI_INJECT")]
-    pub fn post_send_inline(&mut self, peer: &Peer, bytes: &[u8], tag: u64) -> Result<()> {
-        self.post_send_inline_with(peer, bytes, tag, &SendOptions::new())
-    }
-
-    /// As [`post_send_inline`](Self::post_send_inline), with options.
-    #[doc(alias = "fi_injectdata", alias = "fi_tinject")]
-    pub fn post_send_inline_with(
+    #[doc(alias = "fi_inject", alias = "fi_injectdata", alias = "fi_tinject", alias = "FI_INJECT")]
+    pub fn post_send_inline(
         &mut self,
         peer: &Peer,
         bytes: &[u8],
@@ -157,6 +152,42 @@ impl Endpoint {
         tag: u64,
     ) -> Result<(), Refused<S>> {
         self.post(self.plan_rma(Verb::Read, peer, from, tag), sink)
+    }
+
+    /// As [`post_read`](Self::post_read), with options. A read always completes once its data is here,
+    /// and is refused with immediate data or match bits.
+    #[doc(alias = "fi_readmsg")]
+    pub fn post_read_with<S: Sink>(
+        &mut self,
+        peer: &Peer,
+        sink: S,
+        from: RemoteSlice,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<(), Refused<S>> {
+        if options.immediate.is_some() || options.match_bits.is_some() {
+            let error = Error::invalid("post", "a read cannot carry immediate data or match bits");
+            return Err(Refused::new(error, Some(sink)));
+        }
+        self.post_read(peer, sink, from, tag)
+    }
+
+    /// Posts one C request beside the ledger: `post` gets the endpoint and a context, and gives the
+    /// status of its call. The completion is an [`Operation::Raw`](crate::Operation::Raw) with the low
+    /// 63 bits of `tag`. Using or dropping any of the domain's objects inside `post` deadlocks.
+    ///
+    /// # Safety
+    ///
+    /// The request must be valid for libfabric and yield exactly one completion, and what it names must
+    /// live until then. It must not break the promises of any safe type, and the completion queue must
+    /// have an unreserved entry for it.
+    pub unsafe fn post_raw(
+        &mut self,
+        post: impl FnOnce(*mut fid_ep, *mut c_void) -> isize,
+        tag: u64,
+    ) -> Result<()> {
+        let status = self.vector.queue.state.lock().post_raw(tag, |it| post(self.as_raw(), it));
+        if status == 0 { Ok(()) } else { Err(self.judge("post_raw", status).0) }
     }
 
     /// Asks for the receives with `tag` back. Each completes as [`ErrorKind::Cancelled`], unless a

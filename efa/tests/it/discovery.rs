@@ -27,6 +27,15 @@ fn every_nic_is_found_on_the_fabric_that_was_named() {
 }
 
 #[test]
+fn a_nic_can_be_named_with_or_without_its_suffix() {
+    let mock = Mock::new();
+    assert_eq!(Device::first_in(&mock.efa()).unwrap().name(), "mock0-rdm");
+    for name in ["mock1", "mock1-rdm"] {
+        assert_eq!(Device::named_in(&mock.efa(), name).unwrap().name(), "mock1-rdm");
+    }
+}
+
+#[test]
 fn no_nic_is_an_error_only_when_one_is_needed() {
     let mock = Mock::builder().devices(0).build();
     assert!(devices_in(&mock.efa()).unwrap().is_empty());
@@ -113,7 +122,9 @@ fn waiting_works_with_a_descriptor_and_without() {
         assert_eq!(b.cq.event_fd().is_some(), index >= 3);
         b.receive(1);
         std::thread::scope(|scope| {
-            scope.spawn(|| a.endpoint.post_send_inline(&to_b, b"x", 0).unwrap());
+            scope.spawn(|| {
+                a.endpoint.post_send_inline(&to_b, b"x", 0, &SendOptions::new()).unwrap()
+            });
             assert_eq!(bytes_of(&b.cq.wait(None).unwrap().next().unwrap()), b"x");
         });
     }

@@ -42,7 +42,7 @@ fn each_status_has_its_kind_and_its_words(network: &Network) {
         pair.send(b"x", 1);
         let failed = pair.next_a();
         let error = failed.result().unwrap_err();
-        assert_eq!((error.kind(), failed.provider_code()), (kind, Some(code)), "{error}");
+        assert_eq!((error.kind(), failed.vendor_error()), (kind, Some(code as u32)), "{error}");
         assert!(error.to_string().contains(words), "{error}");
         assert_eq!((failed.operation(), failed.connection()), (Operation::Send, pair.to_b.id()));
         assert_eq!(*failed.into_buffer().unwrap(), *b"x");
@@ -79,7 +79,7 @@ fn a_partition_fails_requests_until_it_heals(network: &Network) {
     network.mock().inject(Fault::partition(0, 1));
     pair.send(b"lost", 0);
     network.mock().advance(A_WHILE);
-    assert_eq!(pair.next_a().provider_code(), Some(LOCAL_UNRESP_REMOTE));
+    assert_eq!(pair.next_a().vendor_error(), Some(LOCAL_UNRESP_REMOTE as u32));
     network.mock().heal();
     pair.send(b"found", 0);
     assert_eq!(bytes_of(&pair.next_b()), b"found");

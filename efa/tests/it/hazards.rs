@@ -40,7 +40,8 @@ fn forgetting_an_endpoint_keeps_its_receives_mapped(network: &Network) {
 fn a_timeout_leaves_the_buffer_with_its_request(network: &Network) {
     let mut pair = network.pair();
     pair.b.receive(1);
-    assert_eq!(pair.b.cq.wait(Some(Duration::from_millis(1))).unwrap().count(), 0);
+    let error = pair.b.cq.wait_one(Some(Duration::from_millis(1))).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
     assert_eq!(pair.b.pool.available(), BUFFERS - 1);
     pair.send(b"late", 0);
     assert_eq!(bytes_of(&pair.next_b()), b"late");

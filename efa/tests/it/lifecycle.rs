@@ -71,7 +71,9 @@ fn depths_must_fit(network: &Network) {
     let kind = |builder: EndpointBuilder| builder.build().unwrap_err().kind();
     assert_eq!(kind(Endpoint::builder(&cq).send_depth(u32::MAX)), ErrorKind::InvalidInput);
     assert_eq!(kind(Endpoint::builder(&cq).send_depth(5).recv_depth(4)), ErrorKind::Exhausted);
+    assert_eq!((cq.handle().capacity(), cq.handle().unreserved()), (8, 8));
     let endpoint = Endpoint::builder(&cq).send_depth(5).build().unwrap();
+    assert_eq!(cq.handle().unreserved(), 0);
     assert_eq!((endpoint.send_depth(), endpoint.recv_depth()), (5, 3));
 }
 
@@ -122,13 +124,20 @@ fn a_raw_request_completes_beside_the_ledger(network: &Network) {
     pair.b.receive(0);
     let (raw, peer) = (pair.a.endpoint.as_raw(), pair.to_b.as_raw());
     // SAFETY: the buffer, the context and the peer outlive the request.
-    let send = || unsafe {
+    let send_with = |raw, context| unsafe {
         let descriptor =
             if region.is_null() { std::ptr::null_mut() } else { sys::fi_mr_desc(region) };
         sys::fi_send(raw, buffer.as_ptr().cast(), buffer.len(), descriptor, peer, context)
     };
-    until(|| (pair.a.domain.exclusively(send) == 0).then_some(()));
+    until(|| (pair.a.domain.exclusively(|| send_with(raw, context)) == 0).then_some(()));
     let sent = pair.next_a();
     assert_eq!((sent.operation(), sent.tag()), (Operation::Raw, context.addr() as u64));
+    assert_eq!(bytes_of(&pair.next_b()), b"raw");
+
+    pair.b.receive(0);
+    // SAFETY: as above, and the provider's queue has room beyond the ledger's.
+    until(|| unsafe { pair.a.endpoint.post_raw(send_with, 77) }.ok());
+    let sent = pair.next_a();
+    assert_eq!((sent.operation(), sent.tag(), sent.is_ok()), (Operation::Raw, 77, true));
     assert_eq!(bytes_of(&pair.next_b()), b"raw");
 }

@@ -89,11 +89,12 @@ fn inline_bytes_are_copied_at_once(network: &Network) {
     let mut pair = network.pair();
     let limit = pair.a.endpoint.limits().max_inline_len;
     let mut bytes = pattern(limit + 1);
-    let error = pair.a.endpoint.post_send_inline(&pair.to_b, &bytes, 0).unwrap_err();
+    let error =
+        pair.a.endpoint.post_send_inline(&pair.to_b, &bytes, 0, &SendOptions::new()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TooLong);
     pair.b.receive(1);
     pair.post((), |endpoint, peer, ()| {
-        let posted = endpoint.post_send_inline(peer, &bytes[..limit], 2);
+        let posted = endpoint.post_send_inline(peer, &bytes[..limit], 2, &SendOptions::new());
         posted.map_err(|error| Refused::new(error, Some(())))
     });
     bytes.fill(0xff);
@@ -176,7 +177,7 @@ fn a_batch_is_posted_or_withdrawn(network: &Network) {
     assert_eq!((pair.a.endpoint.sends_in_flight(), pair.a.pool.available()), (0, BUFFERS));
 
     let mut batch = pair.b.endpoint.batch();
-    (0..8).for_each(|tag| batch.post_recv(pair.b.pool.take().unwrap(), tag).unwrap());
+    batch.post_recvs((0..8).map(|tag| (pair.b.pool.take().unwrap(), tag))).unwrap();
     batch.submit().unwrap();
     let mut left: Vec<_> = (0..8).map(|tag| (tag, pair.a.buffer(&[tag as u8]).into())).collect();
     until(|| {

@@ -71,15 +71,17 @@ fn ranges_and_rights_are_checked_before_posting(network: &Network) {
     let (_memory, remote) = b.expose(8192, &a.domain);
     assert_eq!(remote.slice(1..8193).unwrap_err().kind(), ErrorKind::OutOfRange);
 
+    let notice = SendOptions::new().immediate(1);
     let refusals = [
         a.endpoint.post_write(&to_b, a.buffer(b"x"), read_only.slice(..).unwrap(), 0),
         a.endpoint.post_write(&to_b, a.buffer(b"xyz"), remote.slice(..2).unwrap(), 0),
         a.endpoint.post_read(&to_b, a.buffer(b""), remote.slice(..).unwrap(), 0),
         a.endpoint.post_write(&to_b, b.buffer(b"x"), remote.slice(..).unwrap(), 0),
+        a.endpoint.post_read_with(&to_b, a.buffer(b""), remote.slice(..1).unwrap(), 0, &notice),
     ];
     let kinds = refusals.map(|refused| refused.unwrap_err().kind());
     use ErrorKind::*;
-    assert_eq!(kinds, [RemoteAccess, OutOfRange, OutOfRange, WrongDomain]);
+    assert_eq!(kinds, [RemoteAccess, OutOfRange, OutOfRange, WrongDomain, InvalidInput]);
     assert_eq!((a.pool.available(), b.pool.available()), (BUFFERS, BUFFERS));
 }
 

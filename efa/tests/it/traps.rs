@@ -186,8 +186,7 @@ fn a_refusal_in_a_batch_gives_the_rest_back() {
         (0..4).for_each(|tag| pair.b.receive(tag));
         network.mock().inject(Fault::refuse_posts().nth(3).errno(errno));
         let mut batch = pair.a.endpoint.batch();
-        (0..4)
-            .for_each(|tag| batch.post_send(&pair.to_b, pair.a.pool.take().unwrap(), tag).unwrap());
+        batch.post_sends(&pair.to_b, (0..4).map(|tag| (pair.a.pool.take().unwrap(), tag))).unwrap();
         let rest = batch.submit().unwrap_err().into_inner().unwrap();
         assert_eq!(rest.iter().map(|(tag, _)| *tag).collect::<Vec<_>>(), returned);
         assert_eq!([pair.next_a().tag(), pair.next_a().tag()], [0, 1]);
