@@ -152,16 +152,27 @@ impl State {
 
     #[inline(always)]
     pub fn pop(&mut self, id: CqId) -> Option<Completion> {
-        let (completion, mut release) = self.cqs[id].entries.pop_front()?;
+        self.pop_as(id, |completion| *completion)
+    }
+
+    /// As [`pop`](Self::pop), but `read` takes what it needs of the entry where that lies.
+    #[inline(always)]
+    pub fn pop_as<R>(&mut self, id: CqId, read: impl FnOnce(&Completion) -> R) -> Option<R> {
+        let entries = &mut self.cqs[id].entries;
+        let (completion, release) = entries.front_mut()?;
+        let (result, queue, request) = (read(completion), completion.queue, completion.id);
+        let mut release = std::mem::take(release);
+        // Nothing is left in it to drop.
+        std::mem::forget(entries.pop_front());
         if let Some(work) = &mut release.watched
-            && let Some(queue) = self.queues.get(completion.queue)
+            && let Some(queue) = self.queues.get(queue)
             && queue.life == release.life
         {
             self.verify(work, queue.config.owner);
         }
-        self.release(completion.queue, release);
-        trace!(self, "polled {:#x} from {}", completion.id, self.cqs[id].config.owner);
-        Some(completion)
+        self.release(queue, release);
+        trace!(self, "polled {request:#x} from {}", self.cqs[id].config.owner);
+        Some(result)
     }
 
     /// Removes the entries that pass `test`, as some drivers do when a queue is destroyed.

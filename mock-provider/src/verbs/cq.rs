@@ -124,11 +124,11 @@ pub(super) unsafe extern "C" fn poll(cq: *mut ibv_cq, room: c_int, to: *mut ibv_
         }
         state.begin_poll(cq.id)?;
         let mut count = 0;
-        while count < room
-            && let Some(completion) = state.pop(cq.id)
-        {
+        while count < room && state.cqs[cq.id].len() > 0 {
             argument(state, to)?;
-            to.add(count as usize).write(translate(state, cq.model, &completion));
+            let (wc, is_hostile) = (to.add(count as usize), state.is_hostile());
+            wc.write(blank(state));
+            state.pop_as(cq.id, |completion| fill(&mut *wc, cq.model, is_hostile, completion));
             count += 1;
         }
         Ok(count)
@@ -188,13 +188,19 @@ fn garbage(state: &mut State) -> ibv_wc {
     wc
 }
 
-#[inline(always)]
 pub(super) fn translate(state: &mut State, model: Model, completion: &Completion) -> ibv_wc {
     let mut wc = blank(state);
+    fill(&mut wc, model, state.is_hostile(), completion);
+    wc
+}
+
+/// Writes the fields that are valid.
+#[inline(always)]
+fn fill(wc: &mut ibv_wc, model: Model, is_hostile: bool, completion: &Completion) {
     (wc.wr_id, wc.qp_num) = (completion.id, completion.number);
     if completion.status != Status::Success {
         wc.status = code(model, completion.status, completion.op);
-        return wc;
+        return;
     }
     wc.wc_flags = 0;
     wc.opcode = match completion.op {
@@ -220,7 +226,7 @@ pub(super) fn translate(state: &mut State, model: Model, completion: &Completion
     }
     if is_receive {
         let origin = Origin::from_token(completion.token);
-        if origin.is_some() || !state.is_hostile() {
+        if origin.is_some() || !is_hostile {
             (wc.src_qp, wc.pkey_index) = (completion.from.number, 0);
         }
         if let Some(origin) = origin {
@@ -230,5 +236,4 @@ pub(super) fn translate(state: &mut State, model: Model, completion: &Completion
             wc.wc_flags |= Flag::IBV_WC_GRH.0;
         }
     }
-    wc
 }

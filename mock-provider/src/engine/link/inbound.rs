@@ -41,7 +41,7 @@ impl Link {
 
     #[inline(always)]
     fn write(&mut self, reply: Reply, bytes: Span) {
-        let fill = |to| span::copy(&[bytes], 0, &[to], 0, bytes.length);
+        let fill = |to| self.bulk.fill(&[bytes], 0, to);
         self.channel.writer.push(&reply.encode(), bytes.length as u32, fill);
         self.inbound.wrote = true;
     }

@@ -11,6 +11,7 @@
 //! An ordered queue sends ahead without waiting. When the responder refuses a request, it ignores
 //! the rest of that *attempt*, and the requester sends them again under a new one.
 
+mod bulk;
 mod channel;
 mod folder;
 pub(super) mod fork;
@@ -61,6 +62,7 @@ pub(super) struct Link {
     /// The length of a record that waits for room.
     wanted: Option<u32>,
     pace: pace::Pace,
+    bulk: bulk::Bulk,
     outbound: outbound::Outbound,
     inbound: inbound::Inbound,
 }
@@ -154,6 +156,7 @@ impl Network {
             broken: false,
             wanted: None,
             pace: Default::default(),
+            bulk: Default::default(),
             outbound: Default::default(),
             inbound: Default::default(),
         });

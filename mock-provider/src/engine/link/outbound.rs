@@ -88,7 +88,7 @@ impl State {
         let operands = [Span::of(&work.inline)];
         let spans = if fetches { &operands[..] } else { &work.spans };
         link.channel.writer.push(&wire::encode_request(&packet), packet.length, |to| {
-            span::copy(spans, packet.offset as usize, &[to], 0, to.length);
+            link.bulk.fill(spans, packet.offset as usize, to);
         });
         link.channel.signal(true);
         work.progress.to = packet.to;

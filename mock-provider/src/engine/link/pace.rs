@@ -1,12 +1,12 @@
 //! When not to look at a ring.
 //!
 //! A look takes the next slot into this core's cache, and the writer then stalls while it takes the
-//! slot back. So a reader that knows it is too early stays away, for a microsecond or two at most.
+//! slot back. So a reader that knows it is too early stays away, for a few microseconds at most.
 
 use std::time::{Duration, Instant};
 
 const LONGEST_WAIT: u32 = 1000;
-const GATHERING: Duration = Duration::from_nanos(2000);
+const GATHERING: Duration = Duration::from_micros(4);
 
 #[derive(Default)]
 pub(super) struct Pace {

@@ -14,7 +14,7 @@ use crate::engine::span::Span;
 pub(super) const SLOTS: u32 = 1024;
 const INLINE: u32 = 64;
 /// The writer takes a slot from the reader's cache this many records early, so that it need not wait.
-const AHEAD: u32 = 8;
+const AHEAD: u32 = 2;
 const BYTES: u32 = 512 << 10;
 /// The most bytes in one record.
 pub(super) const CHUNK: u32 = 32 << 10;
