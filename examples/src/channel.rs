@@ -77,26 +77,33 @@ impl Channel {
         }
     }
 
+    /// This end's address, and the other's.
+    pub fn addresses(&self) -> Result<(SocketAddr, SocketAddr)> {
+        Ok((self.0.local_addr()?, self.0.peer_addr()?))
+    }
+
     /// The server's port, and whether the other end is on this host.
     pub fn meeting_place(&self, is_server: bool) -> Result<(u16, bool)> {
-        let (ours, theirs) = (self.0.local_addr()?, self.0.peer_addr()?);
+        let (ours, theirs) = self.addresses()?;
         let is_local = theirs.ip().is_loopback() || theirs.ip() == ours.ip();
         Ok((if is_server { ours.port() } else { theirs.port() }, is_local))
     }
 
     /// Gives the other end `ours`, and waits for its own.
     pub fn swap(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
-        if ours.len() > MAX_MESSAGE_LEN {
-            return Err("the message is too long for the side channel".into());
-        }
         Ok(self.send(ours).and_then(|()| self.receive()).map_err(gone)?)
     }
 
-    fn send(&mut self, ours: &[u8]) -> io::Result<()> {
+    /// Gives the other end a message.
+    pub fn send(&mut self, ours: &[u8]) -> io::Result<()> {
+        if ours.len() > MAX_MESSAGE_LEN {
+            return Err(io::Error::other("the message is too long for the side channel"));
+        }
         self.0.write_all(&[&(ours.len() as u16).to_be_bytes(), ours].concat())
     }
 
-    fn receive(&mut self) -> io::Result<Vec<u8>> {
+    /// Waits for the other end's next message.
+    pub fn receive(&mut self) -> io::Result<Vec<u8>> {
         let mut len = [0; 2];
         self.0.read_exact(&mut len)?;
         let mut theirs = vec![0; u16::from_be_bytes(len).into()];
