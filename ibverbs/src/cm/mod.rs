@@ -6,16 +6,19 @@
 //! ```no_run
 //! use ibverbs::{CompletionQueue, Pool, ProtectionDomain, QueuePair, cm};
 //!
-//! let route = cm::Manager::new()?.resolve("192.0.2.1:7471".parse()?)?.wait(None)?;
+//! # let server = "192.0.2.1:7471";
+//! let route = cm::Manager::new()?.resolve(server.parse()?)?.wait(None)?;
 //! let context = route.ends().device()?.open()?;
 //! let domain = ProtectionDomain::new(&context)?;
 //! let pool = Pool::new(&domain, 64, 4096)?;
-//! let cq = CompletionQueue::new(&context, 1024)?;
+//! let mut cq = CompletionQueue::new(&context, 1024)?;
 //! let mut qp = QueuePair::builder(&domain, &cq).build()?;
 //! qp.post_recv(pool.take()?, 0)?;
 //!
-//! let (mut qp, connection) = route.connect(qp, b"version 1")?.wait(None)?;
+//! let (mut qp, mut connection) = route.connect(qp, b"version 1")?.wait(None)?;
 //! qp.post_send(pool.take_copy(b"hello")?, 1)?;
+//! cq.wait_one(None)?.result()?;
+//! connection.disconnect()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!

@@ -4,6 +4,7 @@
 
 mod efa;
 mod migrating;
+mod rdma_cm;
 mod readme;
 mod samples;
 mod testing;
