@@ -136,7 +136,7 @@ wrapper!(send<SLOT>(from: *mut fid_ep, start: *const c_void, len: usize, key: *m
     if strikes(len) { -FI_EIO as isize } else { real(from, start, len, key, to, context) }
 });
 
-/// Defines a function that wraps a library. Its slot's earlier library must be out of use.
+/// Defines a function that wraps a library. Another library in its slot must be out of use.
 macro_rules! library {
     ($name:ident, $library:ty, $wrapper:ident, $entry:ident) => {
         pub fn $name<const SLOT: usize>(inner: &$library) -> Result<$library, LoadError> {
