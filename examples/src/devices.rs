@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use rdma_transport::Config;
 use verbs_core::ErrorKind;
 
 use crate::{Channel, Fabric, Result, Selection};
@@ -87,18 +88,46 @@ impl Devices {
 
     /// A libfabric device. On the mock, each `end` has its own.
     pub fn efa(&self, end: usize) -> Result<Chosen<efa::Device>> {
-        let mut discovery = efa::Discovery::new();
-        if let Some(provider) = &self.selection.provider {
-            discovery = discovery.provider(provider);
-            if !self.has_remote_peer {
-                discovery = discovery.source_address([127, 0, 0, 1].into());
-            }
-        }
-        let discovery = self.selection.device.iter().fold(discovery, |it, name| it.name(name));
+        let discovery =
+            self.selection.device.iter().fold(self.discovery(), |it, name| it.name(name));
         let system = || discovery.first();
         let on_mock =
             |mock: &rdma_mock::Fabric| efa::Discovery::new().library(&mock.efa()).devices();
         self.choose("libfabric", end, system, on_mock, |device| device.name())
+    }
+
+    /// The settings of a transport that uses this one device, on top of the environment's.
+    pub fn transport(&self, fabric: Fabric, end: usize) -> Result<Chosen<Config>> {
+        let only =
+            |fabric, name: &str| Config::from_env().map(|it| it.fabrics([fabric]).devices([name]));
+        let (device, description) = match fabric {
+            Fabric::Verbs => {
+                let Chosen { device, description } = self.verbs(end)?;
+                let config = only(rdma_transport::Fabric::Verbs, device.name())?;
+                (config.verbs_library(device.library().clone()), description)
+            }
+            Fabric::Urma => {
+                let Chosen { device, description } = self.urma(end)?;
+                let config = only(rdma_transport::Fabric::Urma, device.name())?;
+                (config.urma_library(device.library().clone()), description)
+            }
+            Fabric::Efa => {
+                let Chosen { device, description } = self.efa(end)?;
+                let config = only(rdma_transport::Fabric::Efa, device.name())?;
+                (config.efa_discovery(self.discovery().library(device.library())), description)
+            }
+        };
+        Ok(Chosen { device, description })
+    }
+
+    fn discovery(&self) -> efa::Discovery {
+        let Some(provider) = &self.selection.provider else { return efa::Discovery::new() };
+        let discovery = efa::Discovery::new().provider(provider);
+        if self.has_remote_peer {
+            discovery
+        } else {
+            discovery.source_address([127, 0, 0, 1].into())
+        }
     }
 
     fn choose<D>(
@@ -130,7 +159,8 @@ impl Devices {
         Ok(Chosen { description: format!("{} of the mock (no hardware)", name(&device)), device })
     }
 
-    fn mock(&self) -> Result<&rdma_mock::Fabric> {
+    /// The mock, which is made when it is first needed.
+    pub fn mock(&self) -> Result<&rdma_mock::Fabric> {
         if self.has_remote_peer {
             return Err("the mock does not reach another host".into());
         } else if let Some(mock) = self.mock.get() {

@@ -26,6 +26,8 @@
 //! ```
 
 #![forbid(unsafe_code)]
+// Each fabric uses only part of what is written for all.
+#![cfg_attr(not(all(feature = "verbs", feature = "urma", feature = "efa")), allow(unused))]
 
 mod config;
 mod fabric;

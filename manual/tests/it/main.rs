@@ -8,5 +8,6 @@ mod rdma_cm;
 mod readme;
 mod samples;
 mod testing;
+mod transport;
 mod urma;
 mod verbs;

@@ -177,8 +177,8 @@ impl Config {
         /// How long a listener waits for a client's first bytes before it takes the client for a
         /// plain one that expects the server to speak first. The default is 250 ms.
         greeting_timeout: Duration;
-        /// The most handshakes that a listener has under way. One more ends the oldest. The default
-        /// is 1,024.
+        /// The most handshakes that a listener has under way. One more waits, and ends the oldest
+        /// once that has had a second. The default is 1,024.
         max_handshakes: usize;
         /// How long a connection may be silent before it is checked. The default is 10 s.
         keepalive_interval: Duration;

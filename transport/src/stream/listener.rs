@@ -3,18 +3,20 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, io};
 
 use tokio::net::{TcpListener, ToSocketAddrs};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::AbortHandle;
+use tokio::time::{Instant, timeout_at};
 use verbs_core::provider::lock;
 
 use super::{Stream, handshake};
-use crate::{Mode, Transport};
+use crate::{Config, Mode, Transport};
 
 /// With this many streams waiting to be accepted, further clients wait in the kernel's backlog.
 const BACKLOG: usize = 128;
@@ -89,8 +91,9 @@ fn runtime_gone() -> Accepted {
 }
 
 async fn serve(socket: Socket, ready: mpsc::Sender<Accepted>, transport: Transport) {
-    // Oldest first. Dropping one hurries its handshake to an end.
-    let mut handshakes = VecDeque::<oneshot::Sender<()>>::new();
+    let config = transport.config();
+    let patience = config.greeting_timeout.min(config.handshake_timeout / 2);
+    let mut handshakes = Handshakes::new(config);
     while ready.reserve().await.is_ok() {
         let accept = |cx: &mut Context<'_>| match &*lock(&socket) {
             Some(socket) => socket.poll_accept(cx),
@@ -104,24 +107,52 @@ async fn serve(socket: Socket, ready: mpsc::Sender<Accepted>, transport: Transpo
                 continue;
             }
         };
-        if handshakes.len() >= transport.config().max_handshakes {
-            handshakes.retain(|handshake| !handshake.is_closed());
-        }
-        if handshakes.len() >= transport.config().max_handshakes {
-            handshakes.pop_front();
-        }
-        while handshakes.front().is_some_and(oneshot::Sender::is_closed) {
-            handshakes.pop_front();
-        }
-        let ((handshake, hurry), ready, transport) =
-            (oneshot::channel(), ready.clone(), transport.clone());
-        handshakes.push_back(handshake);
+        let (place, hurry) = handshakes.admit().await;
+        let (ready, transport) = (ready.clone(), transport.clone());
         tokio::spawn(async move {
-            let hurry = async { drop(hurry.await) };
-            if let Ok(stream) = Stream::answer(client, &transport, hurry).await {
+            let answered =
+                Stream::answer(client, &transport, patience, async { drop(hurry.await) }).await;
+            drop(place);
+            if let Ok(stream) = answered {
                 drop(ready.send(Ok((stream, address))).await);
             }
         });
+    }
+}
+
+/// Limits the handshakes under way, without letting stalled ones keep others out.
+struct Handshakes {
+    places: Arc<Semaphore>,
+    limit: usize,
+    /// How long a handshake is left alone, so that a crowd of good clients waits instead of failing.
+    grace: Duration,
+    /// Oldest first. Dropping a sender hurries its handshake to an end.
+    started: VecDeque<(Instant, oneshot::Sender<()>)>,
+}
+
+impl Handshakes {
+    fn new(config: &Config) -> Self {
+        let (limit, grace) =
+            (config.max_handshakes, Duration::from_secs(1).min(config.handshake_timeout));
+        Self { places: Arc::new(Semaphore::new(limit)), limit, grace, started: VecDeque::new() }
+    }
+
+    async fn admit(&mut self) -> (Option<OwnedSemaphorePermit>, oneshot::Receiver<()>) {
+        if self.places.available_permits() == 0 || self.started.len() > 2 * self.limit {
+            self.started.retain(|(_, sender)| !sender.is_closed());
+        }
+        let mut place = pin!(self.places.clone().acquire_owned());
+        let deadline = self.started.front().map_or_else(Instant::now, |(at, _)| *at + self.grace);
+        let place = match timeout_at(deadline, &mut place).await {
+            Ok(place) => place,
+            Err(_) => {
+                self.started.pop_front();
+                place.await
+            }
+        };
+        let (sender, hurry) = oneshot::channel();
+        self.started.push_back((Instant::now(), sender));
+        (place.ok(), hurry)
     }
 }
 

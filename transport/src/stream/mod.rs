@@ -25,7 +25,7 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use connection::Connection;
@@ -35,7 +35,7 @@ pub(crate) use hub::Hubs;
 pub use listener::Listener;
 use plain::{Opening, Plain};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
 
 use crate::{Class, Counter, Fabric, Fallback, Stage, Transport};
 
@@ -78,7 +78,7 @@ impl<'a> Undecided<'a> {
         Ok(Self { socket, local, peer, started: transport.stats().start(), transport })
     }
 
-    async fn dial(address: impl ToSocketAddrs, transport: &'a Transport) -> io::Result<Self> {
+    async fn dial(address: SocketAddr, transport: &'a Transport) -> io::Result<Self> {
         let started = transport.stats().start();
         let socket = TcpStream::connect(address).await?;
         transport.stats().finish(Stage::Connect, Class::All, started);
@@ -116,8 +116,7 @@ impl Stream {
     ///
     /// Dropping the future closes the connection and gives back what it held.
     pub async fn connect(address: impl ToSocketAddrs, transport: &Transport) -> io::Result<Self> {
-        let mut tcp = Undecided::dial(address, transport).await?;
-        let offer = Offer::new(tcp.peer, transport).await?;
+        let (mut tcp, offer) = Self::reach(address, transport).await?;
         let agreement = match offer.is_pointless() {
             Some(fallback) => Agreement::Tcp(fallback.clone()),
             None => match offer.make(&mut tcp.socket, transport).await {
@@ -134,6 +133,23 @@ impl Stream {
         tcp.settle(agreement, Opening::NONE)
     }
 
+    /// Dials each address in turn. A device can be slow to open, so that comes first: a listener waits
+    /// only briefly for the greeting.
+    async fn reach(
+        address: impl ToSocketAddrs,
+        transport: &Transport,
+    ) -> io::Result<(Undecided<'_>, Offer)> {
+        let mut failure = io::Error::new(io::ErrorKind::InvalidInput, "the name has no address");
+        for peer in lookup_host(address).await?.collect::<Vec<_>>() {
+            let offer = Offer::new(peer, transport).await?;
+            match Undecided::dial(peer, transport).await {
+                Ok(tcp) => return Ok((tcp, offer)),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
     /// Runs the client's side of the handshake on the caller's own socket, which may have carried
     /// other bytes before. The peer must be a [`Listener`], or call
     /// [`upgrade_accepted`](Self::upgrade_accepted) at the same point.
@@ -148,22 +164,24 @@ impl Stream {
         tcp.settle(agreement.map_err(|failed| failed.error)?, Opening::NONE)
     }
 
-    /// Runs the server's side of the handshake on the caller's own socket, as a [`Listener`] would.
+    /// Runs the server's side of the handshake on the caller's own socket. A client that sends
+    /// anything else is served as plain TCP, and one that sends nothing is an error.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future closes the socket.
     pub async fn upgrade_accepted(socket: TcpStream, transport: &Transport) -> io::Result<Self> {
-        Self::answer(socket, transport, pending()).await
+        Self::answer(socket, transport, Duration::MAX, pending()).await
     }
 
     async fn answer(
         socket: TcpStream,
         transport: &Transport,
+        patience: Duration,
         hurry: impl Future<Output = ()>,
     ) -> io::Result<Self> {
         let mut tcp = Undecided::new(socket, transport)?;
-        let answered = handshake::server::answer(&mut tcp.socket, transport, hurry).await;
+        let answered = handshake::server::answer(&mut tcp.socket, transport, patience, hurry).await;
         let (agreement, opening) = answered.inspect_err(|error| {
             transport.stats().count(Counter::HandshakesRefused);
             tracing::info!(peer = %tcp.peer, %error, "refused a handshake");

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::pin;
+use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -19,10 +20,12 @@ use crate::{Fabric, Fallback, FallbackReason, Mode, Transport};
 
 /// Finds out what the client wants, and gives the bytes that were read if it is a plain one.
 ///
-/// When `hurry` ends, a client that has not greeted is taken for plain, and one that has is refused.
+/// A client that has not greeted is taken for plain after `patience`, or when `hurry` ends. One that
+/// has is then refused.
 pub async fn answer(
     socket: &mut TcpStream,
     transport: &Transport,
+    patience: Duration,
     hurry: impl Future<Output = ()>,
 ) -> io::Result<(Agreement, Opening)> {
     let (config, mut hurry, mut opening) = (transport.config(), pin!(hurry), Opening::default());
@@ -30,7 +33,7 @@ pub async fn answer(
     let limit = config.handshake_timeout;
     let whole = async {
         // Where plain clients are not served, there is nothing to gain by giving up early.
-        let patience = if allows_tcp { config.greeting_timeout.min(limit / 2) } else { limit };
+        let patience = if allows_tcp { patience } else { Duration::MAX };
         tokio::select! {
             biased;
             read = timeout(patience, listen(socket, &mut opening)) => read.unwrap_or(Ok(()))?,

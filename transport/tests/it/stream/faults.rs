@@ -170,7 +170,7 @@ async fn a_client_that_exits_after_closing_is_no_failure(net: &Net) {
 
 /// Whichever C call fails, the outcome is the right bytes or an error, and nothing leaks.
 #[test]
-#[ignore = "slow: .ci/steps/80-streams runs it"]
+#[ignore = "slow: .ci/steps/50-streams runs it"]
 fn soak_every_call_may_fail() {
     for kind in [Kind::Verbs, Kind::UrmaCtp, Kind::EfaDirect] {
         let mut last = Ok(Vec::new());

@@ -7,6 +7,7 @@ use rdma_mock::{Builder, Fault};
 use rdma_transport::{Config, Counter, Fabric, FallbackReason, Listener, Mode, Stream, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 
 use super::support::*;
 
@@ -220,6 +221,32 @@ fn a_slow_import_holds_up_no_other_connection() {
             slow.remove();
         };
         tokio::join!(hosts.connect_on(Fabric::Urma), meanwhile);
+    });
+}
+
+#[test]
+fn a_client_opens_its_device_before_the_listener_waits_for_it() {
+    on_verbs(async |net| {
+        let listener = TcpListener::bind(LOOPBACK).await.unwrap();
+        let transport = Transport::new(net.config(CLIENT)).unwrap();
+        net.mock().inject(Fault::slow_call("ibv_open_device", Duration::from_millis(50)));
+        tokio::select! {
+            _ = listener.accept() => assert_eq!(net.mock().counters().calls("ibv_create_srq"), 1),
+            _ = Stream::connect(listener.local_addr().unwrap(), &transport) => unreachable!(),
+        }
+    });
+}
+
+#[test]
+fn a_crowd_of_clients_waits_its_turn() {
+    on_verbs(async |net| {
+        let (hosts, mut clients) =
+            (net.hosts_with(|config| config.max_handshakes(2)).await, JoinSet::new());
+        for _ in 0..30 {
+            let (address, transport) = (hosts.listener.local_addr(), hosts.client.clone());
+            clients.spawn(async move { Stream::connect(address, &transport).await.unwrap() });
+        }
+        assert!(clients.join_all().await.iter().all(|client| client.fabric() == Fabric::Verbs));
     });
 }
 

@@ -63,7 +63,7 @@ fn short_connections_leave_no_object_or_descriptor() {
 }
 
 #[test]
-#[ignore = "slow: .ci/steps/80-streams runs it"]
+#[ignore = "slow: .ci/steps/50-streams runs it"]
 fn soak_ten_thousand_short_connections_leave_no_growth() {
     measure(async |net| {
         let growth = growth_over(net, 200, 10_000).await;

@@ -1,0 +1,159 @@
+//! An unmodified tonic service, and its client, over RDMA streams.
+//!
+//! The service is gRPC's standard health check, straight from `tonic-health`. All that is ours is
+//! where the server gets its connections from, and how the client makes one.
+
+#![forbid(unsafe_code)]
+
+use std::io::{self, IoSlice};
+use std::num::NonZeroU64;
+use std::pin::Pin;
+use std::process::ExitCode;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use hyper_util::rt::TokioIo;
+use rdma_examples::{Arguments, Devices, Fabric, Result, Selection};
+use rdma_transport::{Counter, Listener, Stream, Transport};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tonic::transport::server::Connected;
+use tonic::transport::{Endpoint, Server};
+use tonic_health::ServingStatus;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+
+const USAGE: &str = "\
+Usage: grpc [OPTIONS]
+
+  --fabric verbs|urma|efa  Only this fabric (default: each in turn)
+  --device NAME            This device of the system, or an error
+  --provider NAME          This libfabric provider, such as 'tcp;ofi_rxm'
+  --mock                   The mock, even if the system has a device
+  --iters COUNT            How many calls (default 1000)
+
+Without --device it uses the system's first device, or the mock if there is none.";
+
+fn main() -> ExitCode {
+    rdma_examples::run(USAGE, grpc)
+}
+
+fn grpc(mut arguments: Arguments) -> Result {
+    let (mut selection, mut calls) = (Selection::default(), 1000);
+    while let Some(word) = arguments.next_word()? {
+        match word.as_str() {
+            "--iters" => calls = arguments.value::<NonZeroU64>()?.get(),
+            _ => selection.parse(&mut arguments)?,
+        }
+    }
+    let devices = Devices::new(selection);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    devices
+        .fabrics()?
+        .into_iter()
+        .try_for_each(|fabric| runtime.block_on(run(&devices, fabric, calls)))
+}
+
+async fn run(devices: &Devices, fabric: Fabric, calls: u64) -> Result {
+    let (ours, theirs) = (devices.transport(fabric, 0)?, devices.transport(fabric, 1)?);
+    println!("{fabric}: grpc.health.v1 from {}", ours.description);
+
+    let listener = Listener::bind("127.0.0.1:0", &Transport::new(theirs.device)?).await?;
+    let address = listener.local_addr();
+    let (reporter, service) = tonic_health::server::health_reporter();
+    reporter.set_service_status("kv", ServingStatus::Serving).await;
+    let server = tokio::spawn(Server::builder().serve_with_incoming(service, Incoming(listener)));
+
+    let transport = Transport::new(ours.device)?;
+    let (stats, endpoint) =
+        (transport.stats().clone(), Endpoint::from_shared(format!("http://{address}"))?);
+    let connector = tower::service_fn(move |_| {
+        let transport = transport.clone();
+        async move { Stream::connect(address, &transport).await.map(TokioIo::new) }
+    });
+    let mut client = HealthClient::new(endpoint.connect_with_connector(connector).await?);
+    let request = || HealthCheckRequest { service: "kv".into() };
+
+    let start = Instant::now();
+    for _ in 0..calls {
+        client.check(request()).await?;
+    }
+    let micros = start.elapsed().as_secs_f64() * 1e6 / calls as f64;
+    println!("  {calls} unary calls, {micros:.1} µs each");
+
+    let mut watch = client.watch(request()).await?.into_inner();
+    for next in [ServingStatus::NotServing, ServingStatus::Serving] {
+        let update = watch.message().await?.ok_or("the watch ended")?;
+        println!("  streamed: {:?}", update.status());
+        reporter.set_service_status("kv", next).await;
+    }
+    let [rdma, tcp] = [Counter::RdmaBytesSent, Counter::TcpBytesSent].map(|it| stats.get(it));
+    println!("  the client sent {rdma} bytes on RDMA and {tcp} on TCP");
+
+    // The same port still serves tonic's own TCP client.
+    let status = HealthClient::new(endpoint.connect().await?).check(request()).await?;
+    println!("  a plain TCP client on the same port: {:?}", status.into_inner().status());
+    server.abort();
+    if rdma > 0 { Ok(()) } else { Err("the client fell back to TCP".into()) }
+}
+
+/// A listener, as the stream of connections that tonic's server takes.
+struct Incoming(Listener);
+
+impl tonic::codegen::tokio_stream::Stream for Incoming {
+    type Item = io::Result<Accepted>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_accept(cx).map_ok(|(stream, _)| Accepted(stream)).map(Some)
+    }
+}
+
+/// A stream that tells handlers its fabric, through each request's extensions.
+struct Accepted(Stream);
+
+impl Connected for Accepted {
+    type ConnectInfo = rdma_transport::Fabric;
+
+    fn connect_info(&self) -> Self::ConnectInfo {
+        self.0.fabric()
+    }
+}
+
+impl AsyncRead for Accepted {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, into)
+    }
+}
+
+impl AsyncWrite for Accepted {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        from: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(from)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        from: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write_vectored(cx, from)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}

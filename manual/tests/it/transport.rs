@@ -1,0 +1,45 @@
+use std::io;
+use std::time::{Duration, Instant};
+
+use rdma_transport::{Class, Config, Counter, Listener, Mode, Policy, Stage, Stream, Transport};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+#[tokio::test]
+#[ignore = "needs devices"]
+async fn a_stream_and_its_figures() -> io::Result<()> {
+    let transport = Transport::new(Config::from_env()?)?;
+    let listener = Listener::bind("127.0.0.1:0", &transport).await?;
+
+    let mut client = Stream::connect(listener.local_addr(), &transport).await?;
+    match client.fallback() {
+        None => println!("on {}, through {:?}", client.fabric(), client.device()),
+        Some(why) => println!("on TCP: {why}"),
+    }
+    client.write_all(b"hello").await?;
+    client.shutdown().await?;
+
+    let (mut server, _address) = listener.accept().await?;
+    let mut text = String::new();
+    server.read_to_string(&mut text).await?;
+    assert_eq!((text.as_str(), server.fallback()), ("hello", None));
+
+    let (stream, started) = (client, Instant::now());
+    let stats = transport.stats();
+    stats.set_histograms(true);
+    stream.set_label("get"); // In place of the size class.
+    stats.record(Stage::Request, Class::Label("get"), started.elapsed());
+    println!("{} cooldowns", stats.get(Counter::Cooldowns));
+    println!("{}{}", stats.counters(), stats.latencies());
+    assert!(stats.latencies().get(Stage::Request, Class::Label("get")).is_some());
+    Ok(())
+}
+
+#[test]
+fn a_shared_policy() -> io::Result<()> {
+    let policy = Policy::new(Mode::Auto);
+    policy.set_cooldown(Duration::from_secs(30));
+    let transport = Transport::with_policy(Config::new(), policy.clone())?;
+    policy.set_mode(Mode::TcpOnly); // Open connections carry on as they are.
+    assert_eq!(transport.policy().mode(), Mode::TcpOnly);
+    Ok(())
+}
