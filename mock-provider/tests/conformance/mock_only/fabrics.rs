@@ -135,3 +135,26 @@ fn counters_and_the_trace_show_what_happened() {
     ];
     assert_eq!(t.fabric().trace()[before..], expected);
 }
+
+/// So a test can count the allocations of its own code.
+#[test]
+fn a_warm_fabric_allocates_nothing() {
+    let t = strict();
+    let channel = t.channel(t.b);
+    let (a, b) = t.pair_with(Setup { channel, ..Default::default() });
+    let mut receive = receive(1, &[b.memory.sge(0, 64)]);
+    let inline = a.wr(SEND, 2, 8).flags(ibv_send_flags::IBV_SEND_INLINE);
+    let mut requests = [a.wr(SEND, 2, 8), inline, a.wr(WRITE_IMM, 2, 8).to(&b.memory)];
+    let mut round = || unsafe {
+        for request in &mut requests {
+            assert_eq!(ibv_req_notify_cq(b.cq, 0), 0);
+            assert_eq!(ibv_post_recv(b.qp, &mut receive, &mut null_mut()), 0);
+            assert_eq!(ibv_post_send(a.qp, request, &mut null_mut()), 0);
+            assert_eq!(t.lib.ibv_get_cq_event(channel, &mut null_mut(), &mut null_mut()), Ok(0));
+            t.lib.ibv_ack_cq_events(b.cq, 1).unwrap();
+            assert!(a.poll().is_some() && b.poll().is_some());
+        }
+    };
+    (0..10).for_each(|_| round());
+    assert_eq!(allocation_counter::measure(|| (0..100).for_each(|_| round())).count_total, 0);
+}
