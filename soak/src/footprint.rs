@@ -27,15 +27,15 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static HEAP: Counting = Counting(AtomicUsize::new(0));
 
-/// Each measure, and how far it may creep as tables reach their high-water marks: a share in percent
-/// and a constant.
+/// Each measure, and how far it may vary as tables and pools reach their high-water marks: a share in
+/// percent and a constant. A leak for each connection would exceed that within seconds.
 const MEASURES: [(&str, u64, u64); 6] = [
     ("KiB of heap", 10, 256),
     ("KiB resident", 10, 4096),
     ("mappings", 10, 16),
     ("descriptors", 0, 0),
     ("threads", 0, 0),
-    ("objects in the mock", 0, 0),
+    ("objects in the mock", 0, 32),
 ];
 
 #[derive(Clone, Copy)]

@@ -4,6 +4,7 @@
 mod footprint;
 mod message;
 mod queues;
+mod streams;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use footprint::Footprint;
 use lexopt::prelude::*;
+use rdma_transport::Fabric;
 
 const USAGE: &str = "usage: cargo xtask soak [--seconds 600] [--seed N] [--only NAME]";
 
@@ -46,6 +48,9 @@ const WORKLOADS: &[(&str, Start)] = &[
     ("urma", queues::start::<queues::Urma>),
     ("efa", queues::start::<queues::Efa<false>>),
     ("efa-direct", queues::start::<queues::Efa<true>>),
+    ("streams on verbs", |_| streams::start(Fabric::Verbs)),
+    ("streams on urma", |_| streams::start(Fabric::Urma)),
+    ("streams on efa", |_| streams::start(Fabric::Efa)),
 ];
 
 struct Running {
