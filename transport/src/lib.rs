@@ -30,11 +30,15 @@
 #![cfg_attr(not(all(feature = "verbs", feature = "urma", feature = "efa")), allow(unused))]
 
 mod config;
+#[cfg(test)]
+mod documented;
 mod fabric;
+mod fields;
 mod nic;
 mod policy;
 mod stats;
 mod stream;
+pub mod transfer;
 mod transport;
 
 pub use config::{Config, ConfigError};

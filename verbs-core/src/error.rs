@@ -48,6 +48,10 @@ pub enum ErrorKind {
     ReceiverNotReady,
     /// The peer does not answer, or turned the connection down.
     Unreachable,
+    /// The peer offers nothing by that name.
+    NotFound,
+    /// What the handle names has been withdrawn, or its process has been replaced.
+    Stale,
     /// The device, its driver or the peer's device reported some other failure.
     Device,
 }
@@ -211,7 +215,10 @@ impl From<LoadError> for Error {
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match error.kind() {
-            ErrorKind::MissingLibrary | ErrorKind::NoDevice => io::ErrorKind::NotFound,
+            ErrorKind::MissingLibrary | ErrorKind::NoDevice | ErrorKind::NotFound => {
+                io::ErrorKind::NotFound
+            }
+            ErrorKind::Stale => io::ErrorKind::StaleNetworkFileHandle,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             ErrorKind::InvalidInput | ErrorKind::OutOfRange | ErrorKind::WrongDomain => {
                 io::ErrorKind::InvalidInput

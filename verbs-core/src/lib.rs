@@ -66,7 +66,7 @@ pub mod provider {
         SharedSlots, Signal, Staged, Until, WorkQueue, raw_id, slot_index, with_fresh_number,
     };
     pub use crate::memory::{
-        DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
+        Divisible, DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,
     };
     pub use crate::offload::{is_on_runtime, off_runtime};
     pub use crate::payload::AnyOperand;

@@ -25,7 +25,6 @@ pub(crate) trait Nic: Sized {
     fn open(device: &Self::Device, config: &Config) -> Result<Self>;
 
     /// Every configured device that opens, best first. None is an error, which says why.
-    #[allow(dead_code)]
     fn all(config: &Config) -> Result<Vec<Self>> {
         open_up_to(usize::MAX, config)
     }

@@ -70,6 +70,18 @@ counters! {
     StaleReports = "stale_reports",
     /// Times that a peer's cooldown was started or renewed.
     Cooldowns = "cooldowns",
+    /// Puts and gets that succeeded.
+    Transfers = "transfers",
+    /// Puts and gets that failed, timed out or were cancelled.
+    TransferFailures = "transfer_failures",
+    /// Puts and gets that were begun again, because their path stopped.
+    TransferRetries = "transfer_retries",
+    /// Paths between two NICs that had worked, and failed.
+    PathFailures = "path_failures",
+    /// Parts of arenas that were registered, each with all NICs of one fabric.
+    Registrations = "registrations",
+    /// Times that an engine changed an arena's keys or closed a shared endpoint.
+    Fences = "fences",
 }
 
 impl From<Failure> for Counter {

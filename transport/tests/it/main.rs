@@ -6,3 +6,4 @@ mod heap;
 mod policy;
 mod stats;
 mod stream;
+mod transfer;

@@ -47,8 +47,8 @@ pub struct ForeignMemory {
     pub(super) address: usize,
     pub(super) len: usize,
     pub(super) kind: MemoryKind,
-    dmabuf: Option<OwnedFd>,
-    owner: Box<dyn Any + Send + Sync>,
+    pub(super) dmabuf: Option<OwnedFd>,
+    pub(super) owner: Box<dyn Any + Send + Sync>,
 }
 
 impl ForeignMemory {

@@ -1,6 +1,7 @@
 //! Allocations, and their registration with one or more domains.
 
 mod access;
+mod divisible;
 mod exposed;
 mod foreign;
 mod pages;
@@ -9,6 +10,7 @@ mod region;
 mod registrar;
 
 pub use access::Access;
+pub use divisible::Divisible;
 pub use exposed::{ExposedMemory, Revoking};
 pub use foreign::{Accelerator, ForeignMemory, MemoryKind};
 pub use pages::{Pages, PagesBuilder};

@@ -18,6 +18,31 @@ pub enum Allocation {
     Foreign(ForeignMemory),
 }
 
+impl Allocation {
+    pub(super) fn of(memory: impl Memory) -> Self {
+        memory.into_allocation()
+    }
+
+    pub(super) fn is<M: Memory>(&self) -> bool {
+        match self {
+            Self::Pages(pages) => (pages as &dyn Any).is::<M>(),
+            Self::Foreign(foreign) => (foreign as &dyn Any).is::<M>(),
+        }
+    }
+
+    pub(super) fn into_memory<M: Memory>(self) -> Option<M> {
+        M::from_allocation(self)
+    }
+
+    /// Its address, its length and its kind.
+    pub(super) fn extent(&self) -> (usize, usize, MemoryKind) {
+        match self {
+            Self::Pages(pages) => (pages.start().addr().get(), pages.size(), MemoryKind::HOST),
+            Self::Foreign(foreign) => (foreign.address, foreign.len, foreign.kind),
+        }
+    }
+}
+
 /// Memory that can be registered: [`Pages`] or [`ForeignMemory`].
 pub trait Memory: sealed::Sealed + Any + Send + Sync {}
 
@@ -68,6 +93,11 @@ pub(crate) struct Region {
 }
 
 impl Region {
+    pub(super) fn unregistered(allocation: Arc<Allocation>) -> Self {
+        let ((address, len, kind), access) = (allocation.extent(), Access::LOCAL);
+        Self { address, len, access, kind, entries: Vec::new(), allocation: Some(allocation) }
+    }
+
     /// Registers `memory` with every domain, or with none.
     pub fn register<M: Memory>(
         domains: &[&dyn Domain],
@@ -76,15 +106,9 @@ impl Region {
         is_pool: bool,
     ) -> Result<Self, Refused<M>> {
         let allocation = Arc::new(memory.into_allocation());
-        let (address, len, kind) = match &*allocation {
-            Allocation::Pages(pages) => {
-                (pages.start().addr().get(), pages.size(), MemoryKind::HOST)
-            }
-            Allocation::Foreign(foreign) => (foreign.address, foreign.len, foreign.kind),
-        };
         let hold = Hold(allocation.clone());
-        let mut region =
-            Self { address, len, access, kind, entries: Vec::new(), allocation: Some(allocation) };
+        let mut region = Self::unregistered(allocation);
+        region.access = access;
         match region.register_with(domains, hold, is_pool) {
             Ok(()) => Ok(region),
             Err(error) => Err(Refused::new(error, region.release().ok())),

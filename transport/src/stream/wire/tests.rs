@@ -2,7 +2,6 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 
-use super::documented::documented;
 use super::*;
 use crate::stream::seeded;
 use crate::{Fabric, Fallback, FallbackReason};
@@ -142,4 +141,8 @@ proptest! {
         let expected = (16..=22).contains(&bytes[0]).then_some(bytes);
         prop_assert_eq!(Control::decode(bytes).ok().map(Control::encode), expected);
     }
+}
+
+fn documented(name: &str) -> Vec<u8> {
+    crate::documented::documented("wire-formats.md", name)
 }

@@ -41,4 +41,4 @@ mod handshake;
 mod recovery;
 mod resources;
 mod sabotage;
-mod support;
+pub mod support;

@@ -1,8 +1,8 @@
 //! The golden bytes of the tests are the examples in the manual.
 
-/// The bytes of the example that `docs/wire-formats.md` gives under `name`.
-pub fn documented(name: &str) -> Vec<u8> {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/wire-formats.md");
+/// The bytes of the example that a page of `docs/` gives under `name`.
+pub fn documented(page: &str, name: &str) -> Vec<u8> {
+    let path = format!("{}/../docs/{page}", env!("CARGO_MANIFEST_DIR"));
     let page = std::fs::read_to_string(path).unwrap();
     let (_, example) = page.split_once(&format!("```text\n# {name}")).unwrap();
     let lines = example.lines().skip(1).take_while(|line| *line != "```");

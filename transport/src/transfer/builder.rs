@@ -1,0 +1,158 @@
+//! An engine's settings.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use verbs_core::tokio::unblock;
+
+use super::wire::{MAX_CREDENTIAL_LEN, PAGE};
+use super::{Engine, Error, InstanceId, Result};
+use crate::Transport;
+
+/// The longest request that is given to a device.
+const MAX_CHUNK: usize = 512 << 20;
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
+
+/// Copies to and from memory that the CPU may not touch, for transfers that fall back to TCP.
+///
+/// It is called on a blocking thread, only with addresses inside a registered arena.
+pub trait DeviceCopy: Send + Sync + 'static {
+    /// Fills `into` from the device's memory at `address`.
+    fn read(&self, address: usize, into: &mut [u8]) -> io::Result<()>;
+
+    /// Copies `from` to the device's memory at `address`, and returns once it is there.
+    fn write(&self, address: usize, from: &[u8]) -> io::Result<()>;
+}
+
+/// A peer that may be given keys. Only its address has been checked, by TCP.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Applicant<'a> {
+    /// The far end of the control socket.
+    pub address: SocketAddr,
+    /// What it calls itself.
+    pub instance: InstanceId,
+    /// What it set as its [`credential`](EngineBuilder::credential).
+    pub credential: &'a [u8],
+}
+
+type Admission = dyn Fn(&Applicant<'_>) -> bool + Send + Sync;
+
+/// The settings of an [`Engine`], beyond those of its [`Transport`].
+#[derive(Clone)]
+#[must_use]
+pub struct EngineBuilder {
+    pub(super) transport: Transport,
+    pub(super) workers: usize,
+    pub(super) timeout: Duration,
+    pub(super) recall_timeout: Duration,
+    pub(super) idle_timeout: Duration,
+    pub(super) max_peers: usize,
+    pub(super) max_chunk_size: usize,
+    pub(super) max_region_size: usize,
+    pub(super) nic_nodes: Vec<(String, u32)>,
+    pub(super) credential: Vec<u8>,
+    pub(super) admit: Option<Arc<Admission>>,
+    pub(super) device_copy: Option<Arc<dyn DeviceCopy>>,
+}
+
+macro_rules! setters {
+    ($($(#[$meta:meta])* $name:ident: $type:ty;)*) => {$(
+        $(#[$meta])*
+        pub fn $name(self, $name: $type) -> Self {
+            Self { $name, ..self }
+        }
+    )*};
+}
+
+impl EngineBuilder {
+    pub(super) fn new(transport: &Transport) -> Self {
+        Self {
+            transport: transport.clone(),
+            workers: 2,
+            timeout: Duration::from_secs(30),
+            recall_timeout: Duration::from_secs(5),
+            idle_timeout: Duration::from_secs(300),
+            max_peers: 1024,
+            max_chunk_size: MAX_CHUNK,
+            max_region_size: usize::MAX,
+            nic_nodes: Vec::new(),
+            credential: Vec::new(),
+            admit: None,
+            device_copy: None,
+        }
+    }
+
+    setters! {
+        /// How many threads share the NICs and the control sockets. The default is 2.
+        workers: usize;
+        /// The deadline of a transfer that has none of its own. The default is 30 s.
+        timeout: Duration;
+        /// How long a peer has to give up a segment or lease before it is cut off. The default is 5 s.
+        recall_timeout: Duration;
+        /// How long a connection may go unused, by both ends, before it is closed. The default is
+        /// 5 minutes.
+        idle_timeout: Duration;
+        /// The most connections. One more closes the least recently used. The default is 1,024.
+        max_peers: usize;
+        /// Splits requests at this size, if the fabric's limit is not lower. The default, and the most,
+        /// is 512 MiB.
+        max_chunk_size: usize;
+        /// Registers arenas in parts of at most this size, from 4 KiB. Verbs reports its limit, so this
+        /// is for URMA and EFA, which do not.
+        max_region_size: usize;
+    }
+
+    /// Says which NUMA node a NIC is on, where the system does not or is wrong.
+    pub fn nic_node(mut self, name: impl Into<String>, node: u32) -> Self {
+        self.nic_nodes.push((name.into(), node));
+        self
+    }
+
+    /// Up to 1 KiB that peers see in their [`admit`](Self::admit). It is sent in the clear, to every
+    /// peer that this engine dials or admits.
+    pub fn credential(self, credential: impl Into<Vec<u8>>) -> Self {
+        Self { credential: credential.into(), ..self }
+    }
+
+    /// Decides which peers may open this engine's segments, before any key is disclosed. It is asked
+    /// on a blocking thread, whichever end dialled. The default admits everyone who can connect.
+    pub fn admit(self, admit: impl Fn(&Applicant<'_>) -> bool + Send + Sync + 'static) -> Self {
+        Self { admit: Some(Arc::new(admit)), ..self }
+    }
+
+    /// Lets TCP carry device memory. Without it, such a transfer is refused.
+    pub fn device_copy(self, copy: impl DeviceCopy) -> Self {
+        Self { device_copy: Some(Arc::new(copy)), ..self }
+    }
+
+    /// Opens every configured NIC, starts the workers, and listens for peers at `address`.
+    ///
+    /// # Cancel safety
+    ///
+    /// An engine that was started meanwhile is shut down.
+    pub async fn bind(self, address: SocketAddr) -> Result<Engine> {
+        let is_time = |time: Duration| !time.is_zero() && time <= YEAR;
+        let checks = [
+            ((1..=256).contains(&self.workers), "workers must be from 1 to 256"),
+            (self.max_peers > 0, "max_peers must be at least 1"),
+            ((1..=MAX_CHUNK).contains(&self.max_chunk_size), "max_chunk_size must be 1 to 512 MiB"),
+            (self.max_region_size >= PAGE, "max_region_size must be at least 4 KiB"),
+            (self.credential.len() <= MAX_CREDENTIAL_LEN, "the credential is longer than 1 KiB"),
+            (is_time(self.recall_timeout), "recall_timeout must be above zero, and at most a year"),
+            (is_time(self.idle_timeout), "idle_timeout must be above zero, and at most a year"),
+        ];
+        match checks.into_iter().find(|(holds, _)| !holds) {
+            Some((_, problem)) => Err(Error::invalid("bind", problem)),
+            None => unblock(move || Engine::start(self, address)).await,
+        }
+    }
+}
+
+impl fmt::Debug for EngineBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EngineBuilder").field("workers", &self.workers).finish_non_exhaustive()
+    }
+}

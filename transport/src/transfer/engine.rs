@@ -1,0 +1,318 @@
+//! The engine, and what its tasks share.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::{fmt, iter};
+
+use tokio::sync::{mpsc, watch};
+use verbs_core::provider::{lock, off_runtime, random_u64};
+use verbs_core::tokio::unblock;
+
+use super::job::Deadlines;
+use super::memory::{Registry, Store};
+use super::offer::Offers;
+use super::peers::Peers;
+use super::rail::Fleet;
+use super::wire::{PAGE, Selector};
+use super::workers::{Threads, Workers};
+use super::{
+    Access, Arena, EngineBuilder, Error, ErrorKind, ForeignMemory, Lease, Memory, Pages,
+    PeerStatus, Refused, Region, RemoteSegment, Result, Segment, SegmentId, Wait, io_error,
+    session,
+};
+use crate::{Config, Mode, Stats, Transport};
+
+/// The most notifications that wait to be taken.
+const MAX_NOTIFICATIONS: usize = 4096;
+
+/// Names one run of an engine. It is random, so a restarted peer has another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct InstanceId(pub(super) u64);
+
+impl fmt::Display for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl fmt::Debug for InstanceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "InstanceId({self})")
+    }
+}
+
+/// A peer's word that a [batch](super::Batch::notify) has succeeded. Its data is in place.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Notification {
+    /// Who sent it.
+    pub from: InstanceId,
+    /// The segment or lease that the batch was for.
+    pub segment: SegmentId,
+    /// What the sender attached.
+    pub message: Vec<u8>,
+}
+
+/// Publishes memory to peers, and puts to and gets from theirs. Clones are the same engine.
+///
+/// Dropping the last clone shuts it down, as [`shut_down`](Self::shut_down) does, but on tokio
+/// without waiting.
+#[derive(Clone)]
+pub struct Engine(Arc<Owner>);
+
+struct Owner {
+    core: Arc<Core>,
+    threads: Mutex<Option<Threads>>,
+    notifications: tokio::sync::Mutex<mpsc::Receiver<Notification>>,
+}
+
+pub(super) struct Core {
+    pub settings: EngineBuilder,
+    pub instance: InstanceId,
+    pub address: SocketAddr,
+    pub workers: Arc<Workers>,
+    pub fleet: Arc<Fleet>,
+    /// Peers read this to try a path, and this end reads into it.
+    pub probe: Region,
+    registry: Registry,
+    pub offers: Offers,
+    pub peers: Peers,
+    pub deadlines: Deadlines,
+    pub notifications: mpsc::Sender<Notification>,
+    pub is_stopping: watch::Sender<bool>,
+}
+
+impl Core {
+    pub fn config(&self) -> &Config {
+        self.settings.transport.config()
+    }
+
+    pub fn stats(&self) -> &Stats {
+        self.settings.transport.stats()
+    }
+
+    pub async fn stopping(&self) {
+        drop(self.is_stopping.subscribe().wait_for(|is| *is).await);
+    }
+}
+
+impl Engine {
+    /// Starts an engine with the default settings: see [`EngineBuilder::bind`].
+    pub async fn bind(address: SocketAddr, transport: &Transport) -> Result<Self> {
+        Self::builder(transport).bind(address).await
+    }
+
+    /// Starts to describe an engine that uses the devices, policy and statistics of `transport`.
+    pub fn builder(transport: &Transport) -> EngineBuilder {
+        EngineBuilder::new(transport)
+    }
+
+    /// Blocks.
+    pub(super) fn start(settings: EngineBuilder, address: SocketAddr) -> Result<Self> {
+        let listener = std::net::TcpListener::bind(address).and_then(|listener| {
+            listener.set_nonblocking(true)?;
+            Ok((listener.local_addr()?, listener))
+        });
+        let (address, listener) = listener.map_err(|error| io_error("bind", &error))?;
+        let (workers, threads) = Workers::start(settings.workers)?;
+        let workers = Arc::new(workers);
+        let fleet = Arc::new(Fleet::open(&settings, &workers));
+        if let (Mode::RdmaOnly, Some(lack)) = (settings.transport.policy().mode(), &fleet.lack) {
+            return Err(lack.clone());
+        }
+        let worker = workers.any().clone();
+        let listener = {
+            let _inside = worker.enter();
+            tokio::net::TcpListener::from_std(listener).map_err(|error| io_error("bind", &error))?
+        };
+        let probe = Store::register(&fleet, Pages::new(PAGE)?, Access::REMOTE_READ)?;
+        let (sender, receiver) = mpsc::channel(MAX_NOTIFICATIONS);
+        let core = Arc::new(Core {
+            instance: InstanceId(random_u64()?),
+            probe: Region::whole(probe),
+            settings,
+            address,
+            workers,
+            fleet,
+            registry: Registry::default(),
+            offers: Offers::default(),
+            peers: Peers::default(),
+            deadlines: Deadlines::default(),
+            notifications: sender,
+            is_stopping: watch::Sender::new(false),
+        });
+        worker.spawn(session::listen(core.clone(), listener));
+        let timed = core.clone();
+        worker.spawn(async move { timed.deadlines.enforce().await });
+        let (threads, notifications) = (Mutex::new(Some(threads)), receiver.into());
+        Ok(Self(Arc::new(Owner { core, threads, notifications })))
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.core.address
+    }
+
+    /// Its id.
+    pub fn instance(&self) -> InstanceId {
+        self.0.core.instance
+    }
+
+    /// Its policy and statistics are here.
+    pub fn transport(&self) -> &Transport {
+        &self.0.core.settings.transport
+    }
+
+    /// Allocates and [registers](Self::register) `len` zeroed bytes.
+    pub async fn allocate(&self, len: usize, access: Access) -> Result<Arena> {
+        Ok(self.register(Pages::new(len)?, access).await?)
+    }
+
+    /// Registers `memory` with every NIC, in parts if it exceeds a NIC's limit. If any registration
+    /// fails, all are undone. `access` is the most that segments of it can allow.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the memory.
+    pub async fn register<M: Memory>(
+        &self,
+        memory: M,
+        access: Access,
+    ) -> Result<Arena<M>, Refused<M>> {
+        let core = self.0.core.clone();
+        unblock(move || core.registry.register(&core.fleet, memory, access)).await.map(Arena::new)
+    }
+
+    /// The region of `memory` in a known arena that allows `access`, or else in a new one, which lasts
+    /// as long as its regions. Callers that ask at once share one registration.
+    ///
+    /// If it is known, `memory`'s owner is dropped: the arena's owner keeps those bytes alive.
+    pub async fn register_range(&self, memory: ForeignMemory, access: Access) -> Result<Region> {
+        if let Some(known) = self.0.core.registry.find(memory.address(), memory.len(), access) {
+            return Ok(known);
+        }
+        let core = self.0.core.clone();
+        unblock(move || core.registry.find_or_register(&core.fleet, memory, access)).await
+    }
+
+    /// The `len` bytes at `address`, if one arena holds them all.
+    pub fn find(&self, address: usize, len: usize) -> Option<Region> {
+        self.0.core.registry.find(address, len, Access::LOCAL)
+    }
+
+    /// Lets admitted peers [`open`](Self::open) `region` by `name`, of up to 255 bytes.
+    ///
+    /// `access` is [`Access::REMOTE_READ`], [`Access::REMOTE_WRITE`] or both. It fails with
+    /// [`ErrorKind::Busy`] if the name is taken, or if it is writable and overlaps a writable segment
+    /// or lease.
+    pub fn publish(&self, name: &str, region: &Region, access: Access) -> Result<Segment> {
+        Segment::new(&self.0.core, Some(name), iter::once(region.clone()).collect(), access)
+    }
+
+    /// Lends up to 16,384 regions of one arena, which a peer sees end to end as one segment. Tell it
+    /// the lease's [`id`](Lease::id). It fails as [`publish`](Self::publish) does.
+    pub fn lend(&self, regions: impl IntoIterator<Item = Region>, access: Access) -> Result<Lease> {
+        Segment::new(&self.0.core, None, regions.into_iter().collect(), access).map(Lease::new)
+    }
+
+    /// Opens the segment that the engine at `peer` has published as `name`.
+    ///
+    /// # Cancel safety
+    ///
+    /// The connection is kept, and the segment is closed again.
+    pub async fn open(&self, peer: SocketAddr, name: &str) -> Result<RemoteSegment> {
+        RemoteSegment::open(&self.0.core, peer, Selector::named(name)?).await
+    }
+
+    /// Like [`open`](Self::open), for a lease or a segment with this id.
+    pub async fn open_id(&self, peer: SocketAddr, id: SegmentId) -> Result<RemoteSegment> {
+        RemoteSegment::open(&self.0.core, peer, Selector::Id(id.into())).await
+    }
+
+    /// Connects to `peer`, and sets up and tries every pair of NICs, so that the first transfer is as
+    /// fast as the rest. A pair that cannot reach each other takes its fabric's timeout.
+    ///
+    /// # Cancel safety
+    ///
+    /// The work goes on.
+    pub async fn warm_up(&self, peer: SocketAddr) -> Result<PeerStatus> {
+        let core = self.0.core.clone();
+        let warm = async move { Peers::connect(&core, peer).await?.warm_up().await };
+        self.0.core.workers.run(warm).await
+    }
+
+    /// Every connection, whichever end dialled.
+    pub fn peers(&self) -> Vec<PeerStatus> {
+        self.0.core.peers.all().iter().map(|session| session.status()).collect()
+    }
+
+    /// Closes the connection to the peer that was dialled at `peer`, once its running requests have
+    /// ended, and makes the handles to its segments stale. Says whether it knew the peer.
+    ///
+    /// # Cancel safety
+    ///
+    /// The removal goes on.
+    pub async fn remove_peer(&self, peer: SocketAddr) -> bool {
+        let core = self.0.core.clone();
+        let removed = self.0.core.workers.run(async move { Ok(core.peers.remove(peer).await) });
+        removed.await.unwrap_or(false)
+    }
+
+    /// Waits for a peer's notification. While 4,096 wait to be taken, senders get [`ErrorKind::Busy`].
+    ///
+    /// # Cancel safety
+    ///
+    /// One is taken only in the poll that ends the future, so none is lost.
+    pub async fn next_notification(&self) -> Result<Notification> {
+        let next = async { self.0.notifications.lock().await.recv().await };
+        tokio::select! {
+            biased;
+            Some(notification) = next => Ok(notification),
+            () = self.0.core.stopping() => Err(super::shut_down()),
+        }
+    }
+
+    /// Stops the engine for every clone. Running requests get the
+    /// [`recall_timeout`](EngineBuilder::recall_timeout) to end, and peers see an orderly close.
+    ///
+    /// # Cancel safety
+    ///
+    /// The shutdown goes on.
+    pub async fn shut_down(&self) {
+        let owner = self.0.clone();
+        unblock(move || stop(&owner.core, &mut lock(&owner.threads))).await;
+    }
+}
+
+/// Blocks.
+fn stop(core: &Arc<Core>, threads: &mut Option<Threads>) {
+    let Some(threads) = threads.take() else { return };
+    core.is_stopping.send_replace(true);
+    let stopping = core.clone();
+    let closed = core.workers.run(async move {
+        stopping.peers.close_all().await;
+        stopping.fleet.shut_down().await
+    });
+    if let Err(error) = closed.wait() {
+        tracing::warn!(%error, "a transfer engine's NICs did not close");
+    }
+    drop(threads);
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let (core, mut threads) = (self.core.clone(), lock(&self.threads).take());
+        off_runtime(move || stop(&core, &mut threads));
+    }
+}
+
+/// The error for memory of another engine.
+pub(super) fn foreign_region(call: &'static str) -> Error {
+    Error::new(ErrorKind::WrongDomain, call, "the region is registered with another engine")
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Engine({} at {})", self.instance(), self.local_addr())
+    }
+}

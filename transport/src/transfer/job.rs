@@ -1,0 +1,324 @@
+//! A submitted batch, its requests on their way, and deadlines.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use tokio::sync::Notify;
+use verbs_core::provider::lock;
+
+use super::remote::Handle;
+use super::wire::MAX_NOTIFICATION_LEN;
+use super::{Batch, Error, ErrorKind, Request, Result, shut_down};
+use crate::{Class, Counter, Stage};
+
+pub(super) struct Job {
+    pub handle: Arc<Handle>,
+    pub label: Option<&'static str>,
+    /// Its report is final, so nothing more may be posted.
+    is_over: AtomicBool,
+    started: Option<Instant>,
+    progress: Mutex<Progress>,
+}
+
+struct Progress {
+    requests: Vec<Request>,
+    statuses: Vec<Option<Result<()>>>,
+    /// How many requests have no status.
+    open: usize,
+    /// How many are on a path, where a device may have their memory.
+    running: usize,
+    bytes: u64,
+    bytes_done: u64,
+    notification: Notifying,
+    withheld: Option<Error>,
+    deadline: Option<Deadline>,
+    waker: Option<Waker>,
+}
+
+enum Notifying {
+    Later(Vec<u8>),
+    Now,
+    Done(Result<()>),
+}
+
+/// One request that has not ended. Dropping it fails the request.
+pub(super) struct Task {
+    pub job: Arc<Job>,
+    index: usize,
+    pub len: u64,
+    /// The NUMA node of its first region.
+    pub node: Option<u32>,
+    pub attempts: u8,
+    has_ended: bool,
+}
+
+impl Job {
+    /// Gives the requests that are valid and not empty. The others have ended.
+    pub fn start(handle: &Arc<Handle>, batch: Batch) -> (Arc<Self>, Vec<Task>) {
+        let Batch { requests, timeout, notification, label } = batch;
+        let core = &handle.core;
+        let checked: Vec<_> = requests.iter().map(|request| handle.check(request)).collect();
+        let is_too_long = notification.as_ref().is_some_and(|it| it.len() > MAX_NOTIFICATION_LEN);
+        let progress = Progress {
+            statuses: vec![None; requests.len()],
+            // One more keeps the batch open while it is being started.
+            open: requests.len() + 1,
+            running: 0,
+            bytes: checked.iter().flatten().map(|(len, _)| len).sum(),
+            bytes_done: 0,
+            notification: notification.map_or(Notifying::Done(Ok(())), Notifying::Later),
+            withheld: None,
+            deadline: None,
+            waker: None,
+            requests,
+        };
+        let job = Arc::new(Self {
+            handle: handle.clone(),
+            label,
+            is_over: AtomicBool::new(false),
+            started: core.stats().start(),
+            progress: Mutex::new(progress),
+        });
+        let mut tasks = Vec::with_capacity(checked.len());
+        for (index, checked) in checked.into_iter().enumerate() {
+            let (len, node) = *checked.as_ref().unwrap_or(&(0, None));
+            let task = Task { job: job.clone(), index, len, node, attempts: 0, has_ended: false };
+            if len == 0 { task.end(checked.map(drop)) } else { tasks.push(task) }
+        }
+        if is_too_long {
+            job.cut_short(|| Error::new(ErrorKind::TooLong, "notify", "the limit is 4 KiB"));
+            return (job, Vec::new());
+        }
+        let mut progress = lock(&job.progress);
+        let time = Instant::now().checked_add(timeout.unwrap_or(core.settings.timeout));
+        progress.deadline = time.map(|time| core.deadlines.add(time, &job));
+        progress.open -= 1;
+        job.advance(progress);
+        (job, tasks)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_over.load(Ordering::Acquire)
+    }
+
+    pub fn bytes_done(&self) -> u64 {
+        lock(&self.progress).bytes_done
+    }
+
+    pub fn is_settled(&self) -> bool {
+        let progress = lock(&self.progress);
+        progress.running == 0 && progress.withheld.is_none()
+    }
+
+    /// Sends the notification or makes the report, if the time has come.
+    fn advance(self: &Arc<Self>, mut progress: MutexGuard<'_, Progress>) {
+        if progress.open > 0 || self.is_over() {
+            return;
+        }
+        let failure = progress.statuses.iter().flatten().find_map(|status| status.clone().err());
+        match (std::mem::replace(&mut progress.notification, Notifying::Now), failure) {
+            (Notifying::Later(message), None) => {
+                drop(progress);
+                return self.handle.core.workers.spawn(Notifier(self.clone()).send(message));
+            }
+            (Notifying::Later(_), Some(error)) => {
+                progress.notification = Notifying::Done(Err(error))
+            }
+            (other, _) => progress.notification = other,
+        }
+        if matches!(progress.notification, Notifying::Done(_)) {
+            self.report(progress);
+        }
+    }
+
+    fn report(&self, mut progress: MutexGuard<'_, Progress>) {
+        self.is_over.store(true, Ordering::Release);
+        let (core, waker) = (&self.handle.core, progress.waker.take());
+        let failed = progress.statuses.iter().flatten().filter(|status| status.is_err()).count();
+        core.stats().add(Counter::Transfers, (progress.statuses.len() - failed) as u64);
+        core.stats().add(Counter::TransferFailures, failed as u64);
+        let class = Class::of(self.label, progress.bytes as usize);
+        core.stats().finish(Stage::Request, class, self.started);
+        progress.deadline.take().into_iter().for_each(|deadline| core.deadlines.remove(deadline));
+        drop(progress);
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    /// Ends everything that is open with one error.
+    fn cut_short(&self, error: impl FnOnce() -> Error) {
+        let mut progress = lock(&self.progress);
+        if self.is_over() {
+            return;
+        }
+        let error = error();
+        for status in progress.statuses.iter_mut().filter(|status| status.is_none()) {
+            *status = Some(Err(error.clone()));
+        }
+        if !matches!(progress.notification, Notifying::Done(_)) {
+            progress.notification = Notifying::Done(Err(error));
+        }
+        self.report(progress);
+    }
+
+    pub fn cancel(&self) {
+        self.cut_short(|| Error::new(ErrorKind::Cancelled, "transfer", "it was cancelled"));
+    }
+
+    /// Cancels it, and lets go of its regions although tasks may linger in queues.
+    pub fn abandon(&self) {
+        self.cancel();
+        let requests = std::mem::take(&mut lock(&self.progress).requests);
+        drop(requests);
+    }
+
+    pub fn poll_report(&self, cx: &Context<'_>) -> Poll<(Vec<Result<()>>, Result<()>)> {
+        let mut progress = lock(&self.progress);
+        match (self.is_over(), &progress.notification) {
+            (true, Notifying::Done(notified)) => {
+                let notified = notified.clone();
+                let statuses = std::mem::take(&mut progress.statuses);
+                Poll::Ready((statuses.into_iter().flatten().collect(), notified))
+            }
+            _ => progress.wait(cx),
+        }
+    }
+
+    pub fn poll_requests(&self, cx: &Context<'_>) -> Poll<Result<Vec<Request>>> {
+        let mut progress = lock(&self.progress);
+        match progress.withheld.clone() {
+            _ if progress.running > 0 => progress.wait(cx),
+            Some(error) => Poll::Ready(Err(error)),
+            None => Poll::Ready(Ok(std::mem::take(&mut progress.requests))),
+        }
+    }
+
+    /// Notes that a path is done with a request that `Task::begin` gave it, or never can be.
+    pub fn settle(&self, withheld: Option<Error>) {
+        let mut progress = lock(&self.progress);
+        progress.running -= 1;
+        progress.withheld = progress.withheld.take().or(withheld);
+        let is_awaited = progress.running == 0 && self.is_over();
+        let waker = progress.waker.take_if(|_| is_awaited);
+        drop(progress);
+        waker.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Progress {
+    fn wait<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
+        self.waker = Some(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
+/// Sends a batch's notification. Dropping it unsent fails the batch.
+struct Notifier(Arc<Job>);
+
+impl Notifier {
+    async fn send(self, message: Vec<u8>) {
+        let outcome = self.0.handle.notify(message, || self.0.is_over()).await;
+        let mut progress = lock(&self.0.progress);
+        if !self.0.is_over() {
+            progress.notification = Notifying::Done(outcome);
+            self.0.report(progress);
+        }
+    }
+}
+
+impl Drop for Notifier {
+    fn drop(&mut self) {
+        self.0.cut_short(shut_down);
+    }
+}
+
+impl Task {
+    /// Gives the request to a path, which must call `Job::settle`. Gives nothing if the batch is over.
+    pub fn begin(&self) -> Option<Request> {
+        let mut progress = lock(&self.job.progress);
+        let request = progress.requests.get(self.index).filter(|_| !self.job.is_over()).cloned()?;
+        progress.running += 1;
+        Some(request)
+    }
+
+    pub fn end(mut self, outcome: Result<()>) {
+        self.record(|| outcome);
+    }
+
+    fn record(&mut self, outcome: impl FnOnce() -> Result<()>) {
+        if std::mem::replace(&mut self.has_ended, true) {
+            return;
+        }
+        let mut progress = lock(&self.job.progress);
+        if !self.job.is_over() {
+            let outcome = outcome();
+            progress.bytes_done += if outcome.is_ok() { self.len } else { 0 };
+            progress.statuses[self.index] = Some(outcome);
+            progress.open -= 1;
+            self.job.advance(progress);
+        }
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.record(|| Err(shut_down()));
+    }
+}
+
+/// A time, and the job's address to make it unique.
+type Deadline = (Instant, usize);
+
+/// One timer serves every batch, and is moved only for a deadline that is nearer than its own.
+#[derive(Default)]
+pub(super) struct Deadlines {
+    agenda: Mutex<Agenda>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct Agenda {
+    jobs: BTreeMap<Deadline, Weak<Job>>,
+    alarm: Option<Instant>,
+}
+
+impl Deadlines {
+    fn add(&self, time: Instant, job: &Arc<Job>) -> Deadline {
+        let (deadline, mut agenda) = ((time, Arc::as_ptr(job).addr()), lock(&self.agenda));
+        agenda.jobs.insert(deadline, Arc::downgrade(job));
+        if agenda.alarm.is_none_or(|alarm| time < alarm) {
+            agenda.alarm = Some(time);
+            self.changed.notify_one();
+        }
+        deadline
+    }
+
+    fn remove(&self, deadline: Deadline) {
+        lock(&self.agenda).jobs.remove(&deadline);
+    }
+
+    /// Gives a job that is due, or else the time of the next.
+    fn next(&self) -> Result<Weak<Job>, Option<Instant>> {
+        let mut agenda = lock(&self.agenda);
+        if let Some(first) = agenda.jobs.first_entry().filter(|it| it.key().0 <= Instant::now()) {
+            return Ok(first.remove());
+        }
+        agenda.alarm = agenda.jobs.first_key_value().map(|((time, _), _)| *time);
+        Err(agenda.alarm)
+    }
+
+    pub async fn enforce(&self) {
+        let late = || Error::new(ErrorKind::TimedOut, "transfer", "its deadline has passed");
+        loop {
+            match self.next() {
+                Ok(job) => job.upgrade().into_iter().for_each(|job| job.cut_short(late)),
+                Err(None) => self.changed.notified().await,
+                Err(Some(time)) => {
+                    drop(tokio::time::timeout_at(time.into(), self.changed.notified()).await);
+                }
+            }
+        }
+    }
+}

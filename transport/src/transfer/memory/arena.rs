@@ -1,0 +1,128 @@
+//! The owner of registered memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use verbs_core::provider::Divisible;
+
+use super::store::Remains;
+use super::{Region, Store};
+use crate::transfer::rail::Fleet;
+use crate::transfer::{Error, ErrorKind, Memory, Pages, Result};
+
+/// Memory that is registered with all of an engine's NICs. It derefs to the [`Region`] of all of it.
+///
+/// Dropping it frees the memory once its regions are gone and no device can reach it.
+#[derive(Debug)]
+pub struct Arena<M: Memory = Pages> {
+    whole: Region,
+    memory: PhantomData<M>,
+}
+
+impl<M: Memory> Arena<M> {
+    pub(in crate::transfer) fn new(whole: Region) -> Self {
+        Self { whole, memory: PhantomData }
+    }
+
+    /// The NUMA node whose NICs are preferred for it: at first, that of its first page.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.whole.store.numa_node()
+    }
+
+    /// Changes that node, as for a GPU's memory. Peers learn it when they open a segment.
+    pub fn set_numa_node(&self, node: u32) {
+        self.whole.store.node.store(node, Ordering::Relaxed);
+    }
+
+    /// Deregisters it, and gives the memory back once it is proven that nothing can reach it.
+    ///
+    /// Withdraw its segments, reclaim its leases and drop its regions first. Where libfabric places
+    /// data in software, the proof for remotely accessible memory is to replace the engine's
+    /// endpoints, which makes peers connect again and retry.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the arena.
+    pub async fn release(self) -> Result<M, Releasing<M>> {
+        Releasing::finish(Stage::InUse(self.whole.store)).await
+    }
+}
+
+impl<M: Memory> Deref for Arena<M> {
+    type Target = Region;
+
+    fn deref(&self) -> &Region {
+        &self.whole
+    }
+}
+
+enum Stage {
+    InUse(Arc<Store>),
+    Revoking(Arc<Fleet>, Remains, Option<Divisible>),
+}
+
+/// An arena whose release is not proven yet. If dropped, its memory is freed when the proof comes.
+pub struct Releasing<M: Memory = Pages> {
+    error: Error,
+    stage: Stage,
+    memory: PhantomData<M>,
+}
+
+impl<M: Memory> Releasing<M> {
+    /// What stands in the way.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Tries again.
+    pub async fn retry(self) -> Result<M, Self> {
+        Self::finish(self.stage).await
+    }
+
+    async fn finish(stage: Stage) -> Result<M, Self> {
+        let pending = |error, stage| Self { error, stage, memory: PhantomData };
+        let in_use =
+            || Error::new(ErrorKind::Busy, "release", "a region, segment or lease of it is in use");
+        let (fleet, remains, memory) = match stage {
+            Stage::Revoking(fleet, remains, memory) => (fleet, remains, memory),
+            Stage::InUse(store) => {
+                let store = Arc::try_unwrap(store)
+                    .map_err(|store| pending(in_use(), Stage::InUse(store)))?;
+                let (fleet, (remains, memory)) = (store.fleet.clone(), store.dismantle());
+                (fleet, remains, memory)
+            }
+        };
+        let (remains, revoked) = remains.revoke_with(&fleet).await;
+        let (error, memory) = match (revoked, memory) {
+            (Ok(()), Some(memory)) => match memory.reunite() {
+                Ok(memory) => return Ok(memory),
+                Err(memory) => (in_use(), Some(memory)),
+            },
+            (revoked, memory) => (revoked.err().unwrap_or_else(in_use), memory),
+        };
+        Err(pending(error, Stage::Revoking(fleet, remains, memory)))
+    }
+}
+
+impl<M: Memory> fmt::Debug for Releasing<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Releasing").field(&self.error).finish()
+    }
+}
+
+impl<M: Memory> fmt::Display for Releasing<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<M: Memory> std::error::Error for Releasing<M> {}
+
+impl<M: Memory> From<Releasing<M>> for Error {
+    fn from(releasing: Releasing<M>) -> Self {
+        releasing.error
+    }
+}

@@ -1,0 +1,71 @@
+//! Finding the arena that holds an address.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use verbs_core::provider::lock;
+
+use super::{Region, Store};
+use crate::transfer::rail::Fleet;
+use crate::transfer::{Access, ForeignMemory, Memory, Refused, Result};
+
+#[derive(Default)]
+pub(in crate::transfer) struct Registry {
+    /// Arenas may overlap, and even start together.
+    by_address: Mutex<BTreeMap<usize, Vec<Known>>>,
+    /// Held from a failed look-up until its registration is known.
+    registering: Mutex<()>,
+}
+
+/// An arena's facts are repeated here, so that a look-up holds no arena that it does not want.
+struct Known {
+    len: usize,
+    access: Access,
+    store: Weak<Store>,
+}
+
+impl Registry {
+    pub fn find(&self, address: usize, len: usize, access: Access) -> Option<Region> {
+        let known = lock(&self.by_address);
+        let mut candidates = known.range(..=address).rev();
+        candidates.find_map(|(start, arenas)| {
+            let range = address - start..(address - start).checked_add(len)?;
+            let fits = |known: &&Known| range.end <= known.len && known.access.contains(access);
+            let store = arenas.iter().filter(fits).find_map(|known| known.store.upgrade())?;
+            Some(Region { store, offset: range.start, len })
+        })
+    }
+
+    /// Blocks.
+    pub fn register<M: Memory>(
+        &self,
+        fleet: &Arc<Fleet>,
+        memory: M,
+        access: Access,
+    ) -> Result<Region, Refused<M>> {
+        let store = Store::register(fleet, memory, access)?;
+        let mut known = lock(&self.by_address);
+        // Sweeping only when the table doubles keeps registration linear.
+        if known.len().is_power_of_two() {
+            known.retain(|_, arenas| arenas.iter().any(|known| known.store.strong_count() > 0));
+        }
+        let arenas = known.entry(store.whole.address()).or_default();
+        arenas.retain(|known| known.store.strong_count() > 0);
+        arenas.push(Known { len: store.whole.len(), access, store: Arc::downgrade(&store) });
+        Ok(Region::whole(store))
+    }
+
+    /// Blocks.
+    pub fn find_or_register(
+        &self,
+        fleet: &Arc<Fleet>,
+        memory: ForeignMemory,
+        access: Access,
+    ) -> Result<Region> {
+        let _alone = lock(&self.registering);
+        match self.find(memory.address(), memory.len(), access) {
+            Some(known) => Ok(known),
+            None => Ok(self.register(fleet, memory, access)?),
+        }
+    }
+}

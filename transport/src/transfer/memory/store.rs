@@ -1,0 +1,264 @@
+//! One allocation, and its registrations on each fabric.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use verbs_core::provider::{Divisible, lock};
+use verbs_core::tokio::unblock;
+use verbs_core::{ExposedMemory, MemoryRange, Revoking};
+
+use crate::transfer::engine::foreign_region;
+use crate::transfer::rail::{Fleet, Rail};
+use crate::transfer::wire::{Layout, NO_NODE, PartKeys};
+use crate::transfer::{Access, Error, ErrorKind, ForeignMemory, Memory, Refused, Result};
+use crate::{Counter, Fabric};
+
+/// A piece of an arena, registered with all of one fabric's NICs.
+pub(in crate::transfer) type Part = ExposedMemory<ForeignMemory>;
+
+pub(in crate::transfer) struct Store {
+    /// For the CPU's copies.
+    pub whole: MemoryRange,
+    pub access: Access,
+    pub is_writable: bool,
+    pub node: AtomicU32,
+    /// The end of each range that peers may write, by its start.
+    pub offered: Mutex<BTreeMap<usize, usize>>,
+    pub fleet: Arc<Fleet>,
+    registrations: Vec<Registration>,
+    /// Taken when it is dismantled.
+    memory: Option<Divisible>,
+}
+
+struct Registration {
+    fabric: Fabric,
+    part_len: usize,
+    keys: Mutex<Keys>,
+    /// Held while keys are being changed.
+    old: tokio::sync::Mutex<Remains>,
+}
+
+struct Keys {
+    parts: Vec<Part>,
+    generation: u64,
+    since: Instant,
+}
+
+/// Parts on their way out.
+#[derive(Default)]
+pub(super) struct Remains {
+    untried: Vec<Part>,
+    unproven: Vec<Revoking<ForeignMemory>>,
+}
+
+impl Remains {
+    /// Blocks. Keeps the parts that have no proof yet, and says why.
+    pub fn revoke(&mut self) -> Result<()> {
+        let again = std::mem::take(&mut self.unproven).into_iter().map(Revoking::retry);
+        self.unproven =
+            again.chain(self.untried.drain(..).map(Part::revoke)).filter_map(Result::err).collect();
+        self.unproven.first().map_or(Ok(()), |part| Err(part.error().clone()))
+    }
+
+    /// Like `revoke`, but replaces libfabric's endpoints if the proof waits for that.
+    pub async fn revoke_with(mut self, fleet: &Arc<Fleet>) -> (Self, Result<()>) {
+        let mut outcome;
+        (outcome, self) = unblock(move || (self.revoke(), self)).await;
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Busy) {
+            let (fenced, now) = (fleet.clone(), Instant::now());
+            // After a shutdown this fails, but the endpoints have closed.
+            drop(fleet.workers.run(async move { fenced.replace_endpoints(now).await }).await);
+            (outcome, self) = unblock(move || (self.revoke(), self)).await;
+        }
+        (self, outcome)
+    }
+}
+
+/// Blocks. On failure, the parts that were registered are in `into`.
+fn register_parts(
+    fleet: &Fleet,
+    fabric: Fabric,
+    memory: impl Iterator<Item = Result<ForeignMemory>>,
+    access: Access,
+    into: &mut Vec<Part>,
+) -> Result<()> {
+    let domains: Vec<_> = fleet.of(fabric).map(|(_, nic)| nic.rail.domain()).collect();
+    for part in memory {
+        into.push(ExposedMemory::register(&domains, part?, access)?);
+        fleet.stats.count(Counter::Registrations);
+    }
+    Ok(())
+}
+
+fn divide(memory: &Divisible, len: usize, part_len: usize) -> Vec<Result<ForeignMemory>> {
+    let part = |start: usize| memory.part(start..start + part_len.min(len - start));
+    (0..len).step_by(part_len).map(part).collect()
+}
+
+impl Store {
+    /// Blocks.
+    pub fn register<M: Memory>(
+        fleet: &Arc<Fleet>,
+        memory: M,
+        access: Access,
+    ) -> Result<Arc<Self>, Refused<M>> {
+        let memory = Divisible::new(memory);
+        let mut store = Self {
+            whole: memory.unregistered(),
+            access,
+            is_writable: memory.is_writable(),
+            node: AtomicU32::new(memory.numa_node().unwrap_or(NO_NODE)),
+            offered: Mutex::default(),
+            fleet: fleet.clone(),
+            registrations: Vec::new(),
+            memory: Some(memory),
+        };
+        let Err(error) = store.register_everywhere() else { return Ok(Arc::new(store)) };
+        let (mut remains, memory) = store.dismantle();
+        if remains.revoke().is_err() {
+            // No key was disclosed, but libfabric does not know that.
+            remains = crate::transfer::Wait::wait(remains.revoke_with(fleet)).0;
+        }
+        drop(remains);
+        Err(Refused::new(error, memory.and_then(|memory| memory.reunite().ok())))
+    }
+
+    fn register_everywhere(&mut self) -> Result<()> {
+        let (len, access) = (self.whole.len(), self.access);
+        if len == 0 || self.whole.address().checked_add(len).is_none() {
+            return Err(Error::invalid("register", "the memory is empty or wraps around"));
+        } else if access.is_remote_writable() && !self.is_writable {
+            return Err(Error::invalid("register", "read-only memory cannot be opened to writes"));
+        } else if access.contains(Access::RELAXED_ORDERING) {
+            return Err(Error::invalid("register", "a notification could overtake relaxed writes"));
+        }
+        for fabric in self.fleet.fabrics() {
+            let (part_len, mut parts) = (self.fleet.part_len(fabric), Vec::new());
+            let memory = self.memory.iter().flat_map(|memory| divide(memory, len, part_len));
+            let outcome = register_parts(&self.fleet, fabric, memory, access, &mut parts);
+            let keys = Mutex::new(Keys { parts, generation: 0, since: Instant::now() });
+            self.registrations.push(Registration {
+                fabric,
+                part_len,
+                keys,
+                old: Default::default(),
+            });
+            outcome?;
+        }
+        Ok(())
+    }
+
+    fn on(&self, fabric: Fabric) -> Option<&Registration> {
+        self.registrations.iter().find(|registration| registration.fabric == fabric)
+    }
+
+    pub fn numa_node(&self) -> Option<u32> {
+        Some(self.node.load(Ordering::Relaxed)).filter(|node| *node != NO_NODE)
+    }
+
+    /// How many bytes from `offset` lie in one part.
+    pub fn contiguous(&self, fabric: Fabric, offset: usize) -> usize {
+        self.on(fabric).map_or(usize::MAX, |on| on.part_len - offset % on.part_len)
+    }
+
+    /// A request's local side, which must lie in one part.
+    pub fn operand(&self, fabric: Fabric, offset: usize, len: usize) -> Result<MemoryRange> {
+        let on = self.on(fabric).ok_or_else(|| foreign_region("post"))?;
+        let start = offset % on.part_len;
+        lock(&on.keys).parts[offset / on.part_len].range(start..start + len)
+    }
+
+    /// The key of its first part on one NIC.
+    pub fn first_key(&self, fabric: Fabric, rail: &dyn Rail) -> Result<Vec<u8>> {
+        let on = self.on(fabric).ok_or_else(|| foreign_region("describe"))?;
+        rail.describe(&lock(&on.keys).parts[0])
+    }
+
+    /// What a peer needs to reach `extents` on `fabric`: the keys of the parts that they touch.
+    pub fn describe(&self, fabric: Fabric, extents: &[Range<usize>]) -> Result<Layout> {
+        let as_pair = |extent: &Range<usize>| (extent.start as u64, extent.len() as u64);
+        let mut layout = Layout {
+            node: self.numa_node(),
+            generation: 0,
+            part_len: u64::MAX,
+            extents: extents.iter().map(as_pair).collect(),
+            parts: Vec::new(),
+        };
+        let Some(on) = self.on(fabric) else { return Ok(layout) };
+        let touched = |it: &Range<usize>| it.start / on.part_len..=(it.end - 1) / on.part_len;
+        let touched: std::collections::BTreeSet<_> = extents.iter().flat_map(touched).collect();
+        let keys = lock(&on.keys);
+        (layout.generation, layout.part_len) = (keys.generation, on.part_len as u64);
+        for index in touched {
+            let each = self.fleet.of(fabric).map(|(_, nic)| nic.rail.describe(&keys.parts[index]));
+            let keys = each.map(|key| key.map(Into::into)).collect::<Result<_>>()?;
+            layout.parts.push(PartKeys { index: index as u64, keys });
+        }
+        Ok(layout)
+    }
+
+    /// Makes every key of `fabric` that was disclosed by `time` useless. Peers then fetch new ones.
+    pub async fn change_keys(
+        &self,
+        fabric: Fabric,
+        time: Instant,
+        patience: Duration,
+    ) -> Result<()> {
+        let (Some(on), Some(memory)) = (self.on(fabric), &self.memory) else { return Ok(()) };
+        let mut old = on.old.lock().await;
+        if lock(&on.keys).since <= time {
+            let (fleet, access) = (self.fleet.clone(), self.access);
+            let memory = divide(memory, self.whole.len(), on.part_len).into_iter();
+            let parts = unblock(move || {
+                let mut parts = Vec::new();
+                register_parts(&fleet, fabric, memory, access, &mut parts).map(|()| parts)
+            });
+            let parts = parts.await?;
+            let mut keys = lock(&on.keys);
+            old.untried.extend(std::mem::replace(&mut keys.parts, parts));
+            (keys.generation, keys.since) = (keys.generation + 1, Instant::now());
+            self.fleet.stats.count(Counter::Fences);
+        }
+        // This end's own requests may still be using the old parts.
+        let start = Instant::now();
+        loop {
+            let mut remains = std::mem::take(&mut *old);
+            let outcome;
+            (outcome, *old) = unblock(move || (remains.revoke(), remains)).await;
+            match outcome {
+                Err(error) if error.kind() == ErrorKind::Busy && start.elapsed() < patience => {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn take_remains(&mut self) -> Remains {
+        let mut remains = Remains::default();
+        for on in self.registrations.drain(..) {
+            remains.untried.append(&mut lock(&on.keys).parts);
+            let old = on.old.into_inner();
+            remains.untried.extend(old.untried);
+            remains.unproven.extend(old.unproven);
+        }
+        remains
+    }
+
+    pub(super) fn dismantle(mut self) -> (Remains, Option<Divisible>) {
+        (self.take_remains(), self.memory.take())
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // libfabric would otherwise keep the memory until the engine stops.
+        if self.access.is_remote() && self.on(Fabric::Efa).is_some() {
+            let (remains, fleet) = (self.take_remains(), self.fleet.clone());
+            self.fleet.workers.spawn(async move { drop(remains.revoke_with(&fleet).await) });
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! One-sided bulk puts and gets between peers, over verbs, URMA, EFA or TCP.
+//!
+//! ```
+//! use rdma_transport::transfer::{Access, Engine, Wait};
+//! use rdma_transport::{Config, Transport};
+//!
+//! let config = Config::from_env()?;
+//! # let config = config.fabrics([]);
+//! let (transport, anywhere) = (Transport::new(config)?, "127.0.0.1:0".parse()?);
+//! let target = Engine::bind(anywhere, &transport).wait()?;
+//! let cache = target.allocate(1 << 20, Access::REMOTE_READ_WRITE).wait()?;
+//! let _segment = target.publish("cache", &cache, Access::REMOTE_READ_WRITE)?;
+//!
+//! let engine = Engine::bind(anywhere, &transport).wait()?;
+//! let local = engine.allocate(5, Access::LOCAL).wait()?;
+//! local.write_at(0, b"hello")?;
+//! let remote = engine.open(target.local_addr(), "cache").wait()?;
+//! remote.put(&local, 100).wait().result()?;
+//!
+//! let mut landed = [0; 5];
+//! cache.read_at(100, &mut landed)?;
+//! assert_eq!(&landed, b"hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! An engine works on threads of its own, so its futures run on any executor. Await them, or block
+//! with [`Wait::wait`].
+
+mod builder;
+mod engine;
+mod gate;
+mod job;
+mod memory;
+mod offer;
+mod path;
+mod peers;
+mod pump;
+mod rail;
+mod remote;
+mod request;
+mod route;
+mod segment;
+mod session;
+mod status;
+mod wait;
+mod wire;
+mod workers;
+
+pub use builder::{Applicant, DeviceCopy, EngineBuilder};
+pub use engine::{Engine, InstanceId, Notification};
+pub use memory::{Arena, Region, Releasing};
+pub use remote::RemoteSegment;
+pub use request::{Batch, Report, Request, Transfer};
+pub use segment::{Lease, Segment, SegmentId};
+pub use status::{Blame, PathState, PathStatus, PeerStatus};
+#[doc(no_inline)]
+pub use verbs_core::{
+    Accelerator, Access, Error, ErrorKind, ForeignMemory, Memory, Pages, Refused, Result,
+};
+pub use wait::Wait;
+
+type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+
+fn shut_down() -> Error {
+    Error::new(ErrorKind::Cancelled, "transfer", "the engine has shut down")
+}
+
+fn io_error(call: &'static str, error: &std::io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(errno) => Error::os(call, errno),
+        None => Error::new(ErrorKind::Unreachable, call, error.to_string()),
+    }
+}
+
+/// Gives [`ErrorKind::TimedOut`] unless `step` ends within `limit`.
+async fn within<T>(
+    limit: std::time::Duration,
+    call: &'static str,
+    step: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let late = |_| Error::new(ErrorKind::TimedOut, call, format!("no answer came in {limit:?}"));
+    tokio::time::timeout(limit, step).await.map_err(late)?
+}

@@ -1,0 +1,137 @@
+//! An engine's connections: one to each instance, however many addresses lead there.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use tokio::sync::{Notify, OnceCell};
+use verbs_core::provider::lock;
+
+use super::engine::Core;
+use super::session::{self, Session};
+use super::{Error, ErrorKind, InstanceId, Result, shut_down};
+
+/// An engine that dials itself holds both ends, so the accepting one is told apart.
+pub(super) type Key = (InstanceId, bool);
+type Dial = Arc<OnceCell<Result<Arc<Session>>>>;
+
+#[derive(Default)]
+pub(super) struct Peers {
+    table: Mutex<Table>,
+    pub changed: Notify,
+}
+
+#[derive(Default)]
+struct Table {
+    /// Those that are closing stay until they have ended, or a successor comes.
+    sessions: HashMap<Key, Arc<Session>>,
+    /// Replaced ones that have not ended yet.
+    leaving: Vec<Arc<Session>>,
+    dials: HashMap<SocketAddr, Dial>,
+    removal_flags: HashMap<SocketAddr, Weak<AtomicBool>>,
+    is_closed: bool,
+}
+
+impl Peers {
+    /// The open connection to `address`. Callers that ask at once share one attempt.
+    pub async fn connect(core: &Arc<Core>, address: SocketAddr) -> Result<Arc<Session>> {
+        let dial = {
+            let mut table = lock(&core.peers.table);
+            let dial = table.dials.entry(address).or_default();
+            if dial.get().is_some_and(|old| !old.as_ref().is_ok_and(|session| session.is_open())) {
+                *dial = Dial::default();
+            }
+            dial.clone()
+        };
+        let outcome = dial.get_or_init(|| session::dial(core, address)).await.clone();
+        if !outcome.as_ref().is_ok_and(|session| session.is_open()) {
+            let mut table = lock(&core.peers.table);
+            if table.dials.get(&address).is_some_and(|known| Arc::ptr_eq(known, &dial)) {
+                table.dials.remove(&address);
+            }
+        }
+        outcome
+    }
+
+    pub fn get(&self, key: Key) -> Option<Arc<Session>> {
+        lock(&self.table).sessions.get(&key).filter(|session| session.is_open()).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Session>> {
+        lock(&self.table).sessions.values().filter(|session| session.is_open()).cloned().collect()
+    }
+
+    /// Adds a connection. If there is one to the same instance, the arbiter keeps that and gives it,
+    /// and the other end takes the arbiter's word that it is dead.
+    pub fn insert(&self, new: &Arc<Session>, is_arbiter: bool) -> Result<Option<Arc<Session>>> {
+        let mut table = lock(&self.table);
+        let old = table.sessions.get(&new.key).filter(|old| old.is_open()).cloned();
+        let open = || table.sessions.values().filter(|session| session.is_open());
+        if table.is_closed {
+            return Err(shut_down());
+        } else if old.is_some() && is_arbiter {
+            return Ok(old);
+        } else if let Some(old) = old {
+            old.cut_off(Error::new(ErrorKind::Unreachable, "connect", "the peer connected afresh"));
+        } else if table.sessions.len() >= new.core.settings.max_peers
+            && open().count() >= new.core.settings.max_peers
+        {
+            let idlest = open().filter(|it| !it.is_busy()).max_by_key(|it| it.idle_time());
+            let full = || Error::new(ErrorKind::Exhausted, "connect", "every connection is busy");
+            idlest.ok_or_else(|| full().with_cure("raise max_peers"))?.close();
+        }
+        let replaced = table.sessions.insert(new.key, new.clone());
+        table.leaving.extend(replaced);
+        self.changed.notify_waiters();
+        Ok(None)
+    }
+
+    /// Forgets a connection that has ended, with every address that led to it.
+    pub fn forget(&self, ended: &Arc<Session>) {
+        let (mut table, is_it) = (lock(&self.table), |it: &Arc<Session>| Arc::ptr_eq(it, ended));
+        if table.sessions.get(&ended.key).is_some_and(is_it) {
+            table.sessions.remove(&ended.key);
+        }
+        table.leaving.retain(|session| !is_it(session));
+        table.dials.retain(|_, dial| !dial.get().is_some_and(|it| it.as_ref().is_ok_and(is_it)));
+        table.removal_flags.retain(|_, flag| flag.strong_count() > 0);
+        self.changed.notify_waiters();
+    }
+
+    /// What tells the handles to `address` that it has been removed.
+    pub fn removal_flag(&self, address: SocketAddr) -> Arc<AtomicBool> {
+        let mut table = lock(&self.table);
+        let known = table.removal_flags.entry(address).or_default();
+        let flag = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&flag);
+        flag
+    }
+
+    pub async fn remove(&self, address: SocketAddr) -> bool {
+        let (flag, session) = {
+            let mut table = lock(&self.table);
+            let session = table.dials.remove(&address).and_then(|dial| dial.get()?.clone().ok());
+            (table.removal_flags.remove(&address).and_then(|flag| flag.upgrade()), session)
+        };
+        flag.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));
+        if let Some(session) = &session {
+            session.close();
+            session.ended().await;
+        }
+        flag.is_some() || session.is_some()
+    }
+
+    pub async fn close_all(&self) {
+        let sessions: Vec<_> = {
+            let mut table = lock(&self.table);
+            table.is_closed = true;
+            table.sessions.values().chain(&table.leaving).cloned().collect()
+        };
+        sessions.iter().for_each(|session| session.close());
+        for session in sessions {
+            session.ended().await;
+        }
+        lock(&self.table).dials.clear();
+    }
+}

@@ -1,0 +1,239 @@
+//! The initiator's handle on a peer's segment.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use verbs_core::provider::lock;
+
+use super::engine::{Core, foreign_region};
+use super::job::{Job, Task};
+use super::offer::withdrawn;
+use super::peers::Peers;
+use super::session::Binding;
+use super::wire::{Call, Selector};
+use super::{
+    Access, Batch, Error, ErrorKind, InstanceId, Region, Request, Result, SegmentId, Transfer,
+};
+
+/// A peer's segment or lease. Clones are the same handle.
+///
+/// It outlives its connection, and dials again when it must. Once the segment is withdrawn, the peer
+/// is removed, or another process answers at its address, every request fails as
+/// [`ErrorKind::Stale`].
+#[derive(Clone)]
+pub struct RemoteSegment(Arc<Handle>);
+
+pub(super) struct Handle {
+    pub core: Arc<Core>,
+    address: SocketAddr,
+    instance: InstanceId,
+    id: u64,
+    len: u64,
+    access: Access,
+    /// The NUMA node of the segment at the target.
+    pub node: Option<u32>,
+    /// Shared by all handles to the peer.
+    is_removed: Arc<AtomicBool>,
+    staleness: OnceLock<Error>,
+    binding: Mutex<Arc<Binding>>,
+    /// Held while it is being opened again.
+    rebinding: tokio::sync::Mutex<()>,
+}
+
+impl RemoteSegment {
+    pub(super) async fn open(
+        core: &Arc<Core>,
+        address: SocketAddr,
+        what: Selector,
+    ) -> Result<Self> {
+        let (workers, core) = (core.workers.clone(), core.clone());
+        let open = async move {
+            let (binding, id, access) = bind(&core, address, None, &what).await?;
+            Ok(Self(Arc::new(Handle {
+                instance: binding.session.peer,
+                len: binding.map().extents.len(),
+                node: binding.map().layout.node,
+                is_removed: core.peers.removal_flag(address),
+                staleness: OnceLock::new(),
+                binding: Mutex::new(binding),
+                rebinding: Default::default(),
+                core,
+                address,
+                id,
+                access,
+            })))
+        };
+        workers.run(open).await
+    }
+
+    /// Its id at the target.
+    pub fn id(&self) -> SegmentId {
+        self.0.id.into()
+    }
+
+    /// The engine that offers it.
+    pub fn peer(&self) -> InstanceId {
+        self.0.instance
+    }
+
+    /// The length in bytes, which is never zero.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.0.len
+    }
+
+    /// What it allows.
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
+    /// Starts a batch, or one [`Request`]. It never blocks, and a request that is not valid fails alone.
+    pub fn submit(&self, batch: impl Into<Batch>) -> Transfer {
+        let (job, tasks) = Job::start(&self.0, batch.into());
+        self.0.dispatch(tasks);
+        Transfer(Some(job))
+    }
+
+    /// Starts to write `source` at `offset`.
+    pub fn put(&self, source: &Region, offset: u64) -> Transfer {
+        self.submit(Request::put(source.clone(), offset))
+    }
+
+    /// Starts to fill `sink` from `offset`.
+    pub fn get(&self, sink: &Region, offset: u64) -> Transfer {
+        self.submit(Request::get(sink.clone(), offset))
+    }
+}
+
+/// Opens a segment, on a new connection if the one that it finds closes in order meanwhile.
+async fn bind(
+    core: &Arc<Core>,
+    address: SocketAddr,
+    instance: Option<InstanceId>,
+    what: &Selector,
+) -> Result<(Arc<Binding>, u64, Access)> {
+    let mut attempts = 0..3;
+    loop {
+        let session = Peers::connect(core, address).await?;
+        if instance.is_some_and(|instance| instance != session.peer) {
+            let cause = format!("the engine at {address} has been restarted");
+            return Err(Error::new(ErrorKind::Stale, "transfer", cause));
+        }
+        match Binding::open(&session, what.clone()).await {
+            Err(_) if !session.is_open() && attempts.next().is_some() => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Sends requests on their way again, or fails those that have been tried too often with `error`.
+pub(super) fn retry(tasks: impl IntoIterator<Item = Task>, error: &Error) {
+    /// A request is also tried again when another on its path is at fault.
+    const MAX_ATTEMPTS: u8 = 16;
+
+    let mut groups: Vec<(Arc<Handle>, Vec<Task>)> = Vec::new();
+    for mut task in tasks.into_iter().filter(|task| !task.job.is_over()) {
+        task.attempts += 1;
+        if task.attempts >= MAX_ATTEMPTS {
+            task.end(Err(error.clone()));
+        } else if let Some((_, group)) =
+            groups.last_mut().filter(|it| Arc::ptr_eq(&it.0, &task.job.handle))
+        {
+            group.push(task);
+        } else {
+            groups.push((task.job.handle.clone(), vec![task]));
+        }
+    }
+    groups.into_iter().for_each(|(handle, tasks)| handle.dispatch(tasks));
+}
+
+impl Handle {
+    /// Gives a valid request's length, and the NUMA node of its memory.
+    pub fn check(&self, request: &Request) -> Result<(u64, Option<u32>)> {
+        let (len, regions, offset) = (request.byte_len(), request.regions(), request.offset);
+        let needs = if request.is_put { Access::REMOTE_WRITE } else { Access::REMOTE_READ };
+        let refuse = |kind, cause: String| Err(Error::new(kind, "transfer", cause));
+        if !regions.iter().all(|region| Arc::ptr_eq(&region.store.fleet, &self.core.fleet)) {
+            Err(foreign_region("transfer"))
+        } else if !self.access.contains(needs) {
+            refuse(ErrorKind::RemoteAccess, format!("the segment allows only {:?}", self.access))
+        } else if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            let cause = format!("{len} bytes at {offset} are not within {} bytes", self.len);
+            refuse(ErrorKind::OutOfRange, cause)
+        } else if !request.is_put && !regions.iter().all(|region| region.store.is_writable) {
+            refuse(ErrorKind::LocalAccess, "a get cannot fill read-only memory".into())
+        } else {
+            Ok((len, regions.first().and_then(|region| region.store.numa_node())))
+        }
+    }
+
+    /// Its binding, if that still takes requests.
+    pub fn binding(&self) -> Option<Arc<Binding>> {
+        let binding = lock(&self.binding);
+        (binding.is_open() && !self.is_removed.load(Ordering::Relaxed)).then(|| binding.clone())
+    }
+
+    async fn rebind(&self) -> Result<Arc<Binding>> {
+        let _alone = self.rebinding.lock().await;
+        if let Some(binding) = self.binding() {
+            return Ok(binding);
+        } else if let Some(error) = self.staleness.get() {
+            return Err(error.clone());
+        } else if self.is_removed.load(Ordering::Relaxed) {
+            return Err(Error::new(ErrorKind::Stale, "transfer", "the peer has been removed"));
+        }
+        match bind(&self.core, self.address, Some(self.instance), &Selector::Id(self.id)).await {
+            Ok((binding, ..)) => {
+                let _old = std::mem::replace(&mut *lock(&self.binding), binding.clone());
+                Ok(binding)
+            }
+            Err(error) => Err(match error.kind() {
+                ErrorKind::NotFound => self.staleness.get_or_init(withdrawn).clone(),
+                ErrorKind::Stale => self.staleness.get_or_init(|| error).clone(),
+                _ => error,
+            }),
+        }
+    }
+
+    /// Sends requests of this handle on their way, opening the segment again first if need be.
+    pub fn dispatch(self: &Arc<Self>, mut tasks: Vec<Task>) {
+        if tasks.is_empty() {
+            return;
+        } else if let Some(binding) = self.binding() {
+            return binding.session.dispatch(tasks);
+        }
+        let handle = self.clone();
+        self.core.workers.spawn(async move {
+            // While it waits for another's attempt, its batch may end.
+            drop(handle.rebinding.lock().await);
+            tasks.retain(|task| !task.job.is_over());
+            if !tasks.is_empty() {
+                match handle.rebind().await {
+                    Ok(binding) => binding.session.dispatch(tasks),
+                    Err(error) => tasks.into_iter().for_each(|task| task.end(Err(error.clone()))),
+                }
+            }
+        });
+    }
+
+    pub async fn notify(&self, message: Vec<u8>, is_too_late: impl Fn() -> bool) -> Result<()> {
+        loop {
+            let binding = self.rebind().await?;
+            if is_too_late() {
+                return Ok(());
+            } else if let Some(_pass) = binding.loan.gate.enter() {
+                let call = Call::Notify { grant: binding.grant, message };
+                return binding.session.call(call).await.map(drop);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for RemoteSegment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Handle { len, address, access, .. } = *self.0;
+        write!(f, "RemoteSegment({len} bytes at {address}, {access:?})")
+    }
+}

@@ -1,0 +1,186 @@
+//! What a caller asks for, and what comes of it.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::job::Job;
+use super::{Region, Result};
+
+/// One put or get, between local regions and one range of a segment. It may have any length.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(super) is_put: bool,
+    pub(super) offset: u64,
+    local: Local,
+}
+
+#[derive(Clone, Debug)]
+enum Local {
+    One(Region),
+    Many(Arc<[Region]>),
+}
+
+impl Request {
+    /// Writes `source` at `offset`.
+    pub fn put(source: Region, offset: u64) -> Self {
+        Self { is_put: true, offset, local: Local::One(source) }
+    }
+
+    /// Fills `sink` from `offset`.
+    pub fn get(sink: Region, offset: u64) -> Self {
+        Self { is_put: false, offset, local: Local::One(sink) }
+    }
+
+    /// Writes `sources`, end to end, at `offset`.
+    pub fn gather(sources: impl IntoIterator<Item = Region>, offset: u64) -> Self {
+        Self { is_put: true, offset, local: Local::Many(sources.into_iter().collect()) }
+    }
+
+    /// Fills `sinks`, one after another, from `offset`.
+    pub fn scatter(sinks: impl IntoIterator<Item = Region>, offset: u64) -> Self {
+        Self { is_put: false, offset, local: Local::Many(sinks.into_iter().collect()) }
+    }
+
+    /// Its local memory.
+    pub fn regions(&self) -> &[Region] {
+        match &self.local {
+            Local::One(region) => std::slice::from_ref(region),
+            Local::Many(regions) => regions,
+        }
+    }
+
+    /// How many bytes it moves.
+    pub fn byte_len(&self) -> u64 {
+        self.regions().iter().fold(0, |sum, region| sum.saturating_add(region.len() as u64))
+    }
+}
+
+/// Requests that are submitted together. They run in any order, and may use different NICs.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Batch {
+    pub(super) requests: Vec<Request>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) notification: Option<Vec<u8>>,
+    pub(super) label: Option<&'static str>,
+}
+
+impl Batch {
+    /// A batch of `requests`, which may be none.
+    pub fn new(requests: impl IntoIterator<Item = Request>) -> Self {
+        Self { requests: requests.into_iter().collect(), ..Self::default() }
+    }
+
+    /// Sets the time from its submission to its deadline. The default is the
+    /// [engine's](super::EngineBuilder::timeout).
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Gives the target a [`Notification`](super::Notification) of up to 4 KiB, once every request
+    /// has succeeded and so its data is there. It is sent at most once.
+    pub fn notify(self, message: impl Into<Vec<u8>>) -> Self {
+        Self { notification: Some(message.into()), ..self }
+    }
+
+    /// Records its latencies under `label` instead of its size.
+    pub fn label(self, label: &'static str) -> Self {
+        Self { label: Some(label), ..self }
+    }
+}
+
+impl From<Request> for Batch {
+    fn from(request: Request) -> Self {
+        Self::new([request])
+    }
+}
+
+/// A batch that is running. It is the future of its [`Report`], which comes at the deadline at the
+/// latest.
+///
+/// **A put that failed, timed out or was cancelled may have written any part of its range, and may go
+/// on writing it after the report.** Only [`Lease::reclaim`](super::Lease::reclaim) or
+/// [`Segment::withdraw`](super::Segment::withdraw) at the target ends that. Likewise such a get may
+/// go on filling its regions until [`Report::into_requests`] gives them back.
+///
+/// # Cancel safety
+///
+/// Dropping it cancels the batch: nothing more is posted, and what was posted runs on.
+#[must_use = "dropping a transfer cancels it"]
+pub struct Transfer(pub(super) Option<Arc<Job>>);
+
+impl Transfer {
+    /// Cancels what has not ended. The report comes at once.
+    pub fn cancel(&self) {
+        self.0.iter().for_each(|job| job.cancel());
+    }
+
+    /// How many bytes its successful requests have moved so far.
+    pub fn bytes_done(&self) -> u64 {
+        self.0.as_ref().map_or(0, |job| job.bytes_done())
+    }
+}
+
+impl Future for Transfer {
+    type Output = Report;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Report> {
+        let job = self.0.as_ref().expect("a transfer was polled after its report");
+        let (statuses, notified) = std::task::ready!(job.poll_report(cx));
+        Poll::Ready(Report { statuses, notified, transfer: Self(self.0.take()) })
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|job| job.abandon());
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer").field("bytes_done", &self.bytes_done()).finish()
+    }
+}
+
+/// How a batch ended.
+#[derive(Debug)]
+#[must_use = "a report says whether the requests succeeded"]
+pub struct Report {
+    statuses: Vec<Result<()>>,
+    notified: Result<()>,
+    transfer: Transfer,
+}
+
+impl Report {
+    /// The first failure of a request, or else that of the notification.
+    pub fn result(&self) -> Result<()> {
+        self.statuses.iter().chain([&self.notified]).try_for_each(Clone::clone)
+    }
+
+    /// Each request's outcome, in the batch's order. A put's success means that its data is at the
+    /// target.
+    pub fn statuses(&self) -> &[Result<()>] {
+        &self.statuses
+    }
+
+    /// Whether devices are done with all of the local memory. They are unless the batch was cut short.
+    pub fn is_settled(&self) -> bool {
+        self.transfer.0.as_ref().is_none_or(|job| job.is_settled())
+    }
+
+    /// Gives the requests, and so their regions, back once devices are done with them. It fails if a
+    /// queue that held one could not be destroyed.
+    ///
+    /// # Cancel safety
+    ///
+    /// The regions are dropped, and their arena stays registered while a device may use it.
+    pub async fn into_requests(self) -> Result<Vec<Request>> {
+        let Some(job) = &self.transfer.0 else { return Ok(Vec::new()) };
+        poll_fn(|cx| job.poll_requests(cx)).await
+    }
+}

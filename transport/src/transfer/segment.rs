@@ -1,0 +1,153 @@
+//! The target's handles on what it offers.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::engine::Core;
+use super::offer::Offer;
+use super::{Access, Refused, Region, Result};
+
+/// Names a segment or a lease. It is random, and converts to and from `u64` for sending to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SegmentId(u64);
+
+impl From<u64> for SegmentId {
+    fn from(id: u64) -> Self {
+        Self(id)
+    }
+}
+
+impl From<SegmentId> for u64 {
+    fn from(id: SegmentId) -> Self {
+        id.0
+    }
+}
+
+/// A published region. Dropping it withdraws it in the background.
+#[must_use = "dropping a segment withdraws it"]
+pub struct Segment {
+    core: Arc<Core>,
+    offer: Arc<Offer>,
+    /// Empty once it has been revoked.
+    regions: Vec<Region>,
+}
+
+impl Segment {
+    pub(super) fn new(
+        core: &Arc<Core>,
+        name: Option<&str>,
+        regions: Vec<Region>,
+        access: Access,
+    ) -> Result<Self> {
+        let offer = core.offers.add(core, name, &regions, access)?;
+        Ok(Self { core: core.clone(), offer, regions })
+    }
+
+    /// Its id, which its notifications carry.
+    pub fn id(&self) -> SegmentId {
+        SegmentId(self.offer.id)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        self.offer.name.as_deref().unwrap_or_default()
+    }
+
+    /// Ends peers' access, as [`Lease::reclaim`] does. Their handles become stale.
+    ///
+    /// # Cancel safety
+    ///
+    /// The withdrawal goes on in the background.
+    pub async fn withdraw(self) -> Result<(), Refused<Self>> {
+        self.revoke().await.map(drop)
+    }
+
+    fn start_revoking(&self) -> impl Future<Output = Result<()>> + use<> {
+        /// A worker that has stopped drops its task unrun.
+        struct Unless(Arc<Core>, Arc<Offer>);
+
+        impl Drop for Unless {
+            fn drop(&mut self) {
+                if *self.0.is_stopping.borrow() {
+                    self.1.abandon();
+                }
+            }
+        }
+
+        self.core.offers.close(&self.offer);
+        let task = Unless(self.core.clone(), self.offer.clone());
+        self.core.workers.run(async move {
+            let task = task;
+            task.1.revoke(&task.0).await
+        })
+    }
+
+    async fn revoke(mut self) -> Result<Vec<Region>, Refused<Self>> {
+        match self.start_revoking().await {
+            Ok(()) => Ok(std::mem::take(&mut self.regions)),
+            Err(error) => Err(Refused::new(error, Some(self))),
+        }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if !self.regions.is_empty() {
+            drop(self.start_revoking());
+        }
+    }
+}
+
+impl fmt::Debug for Segment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Segment").field(&self.name()).field(&self.id()).finish()
+    }
+}
+
+/// Regions that are lent to peers until they are reclaimed.
+///
+/// Dropping it reclaims them in the background. Until that ends, they cannot be lent again.
+#[must_use = "dropping a lease reclaims it"]
+pub struct Lease(Segment);
+
+impl Lease {
+    pub(super) fn new(segment: Segment) -> Self {
+        Self(segment)
+    }
+
+    /// What a peer passes to [`open_id`](super::Engine::open_id).
+    pub fn id(&self) -> SegmentId {
+        self.0.id()
+    }
+
+    /// What is lent, in the order that peers see it.
+    pub fn regions(&self) -> &[Region] {
+        &self.0.regions
+    }
+
+    /// Gives the regions back once no write through this lease can still land in them, whether it
+    /// timed out, was retried or came from a peer that has died. The rest of the arena keeps serving.
+    ///
+    /// Each peer that has the lease open is asked to stop, and says when its writes have ended. One
+    /// that cannot vouch for them, or does not answer within the
+    /// [`recall_timeout`](super::EngineBuilder::recall_timeout), is fenced off by the fabric. The word
+    /// of an admitted peer is believed, so the regions are still not plain slices.
+    ///
+    /// It fails only if a fence does, and can then be tried again.
+    ///
+    /// # Cancel safety
+    ///
+    /// The reclaiming goes on in the background.
+    pub async fn reclaim(self) -> Result<Vec<Region>, Refused<Self>> {
+        self.0.revoke().await.map_err(|refused| {
+            let (error, segment) = refused.into_parts();
+            Refused::new(error, segment.map(Self))
+        })
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Lease").field(&self.id()).finish()
+    }
+}

@@ -1,0 +1,73 @@
+//! This end's calls, and the replies to them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use verbs_core::provider::lock;
+
+use super::Session;
+use crate::fields::Violation;
+use crate::transfer::Result;
+use crate::transfer::wire::{Call, MAX_CALLS, Message, Reply, violated};
+
+pub(super) struct Calls {
+    slots: Arc<Semaphore>,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    /// A slot is free when the reply comes, even if its caller has given up.
+    waiting: HashMap<u32, (oneshot::Sender<Reply>, OwnedSemaphorePermit)>,
+    last_id: u32,
+}
+
+impl Calls {
+    pub fn new() -> Self {
+        Self { slots: Arc::new(Semaphore::new(MAX_CALLS)), table: Mutex::default() }
+    }
+
+    pub fn answer(&self, id: u32, reply: Reply) -> Result<()> {
+        let waiting = lock(&self.table).waiting.remove(&id);
+        let (caller, _slot) = waiting.ok_or_else(|| violated(Violation("a reply to no call")))?;
+        drop(caller.send(reply));
+        Ok(())
+    }
+
+    /// Fails every call, now and later.
+    pub fn close(&self) {
+        self.slots.close();
+        lock(&self.table).waiting.clear();
+    }
+}
+
+impl Session {
+    /// Sends a call when a slot is free, and gives the future of its reply.
+    pub async fn start_call(
+        &self,
+        call: Call,
+    ) -> Result<impl Future<Output = Result<Reply>> + Send> {
+        let slot = self.calls.slots.clone().acquire_owned().await.map_err(|_| self.closed())?;
+        let ((caller, reply), mut table) = (oneshot::channel(), lock(&self.calls.table));
+        if self.calls.slots.is_closed() {
+            return Err(self.closed());
+        }
+        let unused = (1..).map(|step| table.last_id.wrapping_add(step));
+        let id = unused.into_iter().find(|id| !table.waiting.contains_key(id)).unwrap_or_default();
+        table.last_id = id;
+        table.waiting.insert(id, (caller, slot));
+        drop(table);
+        self.send(&Message::Call(id, call));
+        Ok(async {
+            match reply.await.map_err(|_| self.closed())? {
+                Reply::Failed(complaint) => Err(complaint.into()),
+                reply => Ok(reply),
+            }
+        })
+    }
+
+    pub async fn call(&self, call: Call) -> Result<Reply> {
+        self.start_call(call).await?.await
+    }
+}

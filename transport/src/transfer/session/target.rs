@@ -1,0 +1,254 @@
+//! Serving the peer's calls.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use verbs_core::provider::lock;
+use verbs_core::tokio::unblock;
+
+use super::{Outgoing, Session};
+use crate::fields::Violation;
+use crate::transfer::gate::{Gate, Pass};
+use crate::transfer::offer::{Departure, Offer, withdrawn};
+use crate::transfer::rail::{Host, Rail};
+use crate::transfer::wire::{
+    Call, Ending, MAX_CALLS, MAX_FRAME_LEN, MAX_GRANTS, Message, Reply, Selector, violated,
+};
+use crate::transfer::{Access, Error, ErrorKind, Notification, Region, Result};
+use crate::{Counter, Fabric, Mode};
+
+pub(super) struct Target {
+    may_enter: bool,
+    /// Calls whose replies have not been written yet.
+    pub unanswered: AtomicUsize,
+    /// Lets in this end's halves of the peer's paths.
+    hosts: Arc<Gate>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each with the fabric of its keys.
+    grants: HashMap<u64, (Arc<Offer>, Fabric)>,
+    /// Dropping the sender closes the path's end, and the task then says how that went.
+    paths: HashMap<u32, (oneshot::Sender<()>, JoinHandle<Ending>)>,
+    has_had_path: bool,
+    /// A path's end could not be closed.
+    unfenced: Option<Error>,
+}
+
+impl Target {
+    pub fn new(may_enter: bool) -> Self {
+        Self { may_enter, unanswered: 0.into(), hosts: Arc::default(), state: Mutex::default() }
+    }
+}
+
+fn refusal(kind: ErrorKind, cause: &'static str) -> Error {
+    Error::new(kind, "transfer", cause)
+}
+
+impl Session {
+    /// Carries a call out. An error ends the connection; a refusal is only a reply.
+    pub(super) async fn serve(self: &Arc<Self>, id: u32, call: Call) -> Result<()> {
+        if self.target.unanswered.fetch_add(1, Ordering::Relaxed) >= MAX_CALLS {
+            return Err(violated(Violation("too many calls at once")));
+        } else if call != Call::Ping {
+            self.touch(Instant::now());
+        }
+        let (hook, stats) = (self.core.settings.device_copy.as_ref(), self.core.stats());
+        let reply = match call {
+            Call::Ping => {
+                let idle = if self.is_busy() { 0 } else { self.idle_time().as_millis() };
+                Ok(Reply::Pong { idle_millis: idle as u64 })
+            }
+            Call::Hangup { path, nic } => return self.hang_up(id, path, self.rail(nic)?),
+            _ if !self.target.may_enter => {
+                Err(refusal(ErrorKind::PermissionDenied, "this engine has not been admitted"))
+            }
+            Call::Dial { path, nic, descriptor } => return self.answer(id, path, nic, descriptor),
+            Call::Open { grant, fabric, selector } => self.open(grant, fabric, &selector),
+            Call::Write { grant, offset, data } => {
+                async {
+                    let (region, pass) =
+                        self.admit(grant, Access::REMOTE_WRITE, offset, data.len())?;
+                    stats.add(Counter::TcpBytesReceived, data.len() as u64);
+                    region.copy_in(hook, data, pass).await.map(|()| Reply::Done(Vec::new()))
+                }
+                .await
+            }
+            Call::Read { grant, offset, len } => {
+                async {
+                    let (region, pass) =
+                        self.admit(grant, Access::REMOTE_READ, offset, len as usize)?;
+                    stats.add(Counter::TcpBytesSent, len.into());
+                    region.copy_out(hook, pass).await.map(Reply::Done)
+                }
+                .await
+            }
+            Call::Notify { grant, message } => self.notify(grant, message),
+        };
+        self.reply(id, reply);
+        Ok(())
+    }
+
+    fn reply(&self, id: u32, reply: Result<Reply>) {
+        let reply = reply.unwrap_or_else(|error| Reply::Failed(error.into()));
+        let frame = Message::Reply(id, reply).encode();
+        if frame.len() - 4 > MAX_FRAME_LEN {
+            let error =
+                refusal(ErrorKind::TooLong, "the segment has too many keys for one message");
+            return self.reply(id, Err(error.with_cure("raise max_region_size")));
+        }
+        drop(self.outbox.send(Outgoing::Reply(frame)));
+    }
+
+    fn open(self: &Arc<Self>, grant: u64, fabric: Fabric, selector: &Selector) -> Result<Reply> {
+        let missing = || match selector {
+            Selector::Name(name) => {
+                Error::new(ErrorKind::NotFound, "open", format!("no segment is named {name:?}"))
+            }
+            Selector::Id(_) => Error::new(ErrorKind::NotFound, "open", "no segment has that id"),
+        };
+        let offer = self.core.offers.find(selector).ok_or_else(missing)?;
+        let grants = &mut lock(&self.target.state).grants;
+        match grants.get(&grant) {
+            Some((known, on)) if !Arc::ptr_eq(known, &offer) || *on != fabric => {
+                return Err(refusal(ErrorKind::Busy, "that grant is for something else"));
+            }
+            None if grants.len() >= MAX_GRANTS => {
+                return Err(refusal(ErrorKind::Exhausted, "65,536 segments are open already"));
+            }
+            _ => {}
+        }
+        let opened = offer.grant(self, grant, fabric);
+        let opened = opened.map_err(|error| if offer.is_closed() { missing() } else { error })?;
+        grants.insert(grant, (offer, fabric));
+        Ok(Reply::Opened(opened))
+    }
+
+    fn granted(&self, grant: u64) -> Result<Arc<Offer>> {
+        let state = lock(&self.target.state);
+        state.grants.get(&grant).map(|(offer, _)| offer.clone()).ok_or_else(withdrawn)
+    }
+
+    fn admit(&self, grant: u64, needs: Access, offset: u64, len: usize) -> Result<(Region, Pass)> {
+        if self.core.settings.transport.policy().mode() == Mode::RdmaOnly {
+            return Err(refusal(ErrorKind::Unsupported, "the mode is RDMA only"));
+        }
+        self.granted(grant)?.admit(needs, offset, len)
+    }
+
+    fn notify(&self, grant: u64, message: Vec<u8>) -> Result<Reply> {
+        let offer =
+            Some(self.granted(grant)?).filter(|offer| !offer.is_closed()).ok_or_else(withdrawn)?;
+        let notification = Notification { from: self.peer, segment: offer.id.into(), message };
+        let sent = self.core.notifications.try_send(notification);
+        let full = |_| refusal(ErrorKind::Busy, "too many notifications wait to be taken");
+        sent.map(|()| Reply::Done(Vec::new())).map_err(full)
+    }
+
+    fn rail(&self, nic: u8) -> Result<Arc<dyn Rail>> {
+        let nic = self.core.fleet.nics.get(usize::from(nic));
+        nic.map(|nic| nic.rail.clone()).ok_or_else(|| violated(Violation("the number of no NIC")))
+    }
+
+    fn answer(self: &Arc<Self>, id: u32, path: u32, nic: u8, theirs: Vec<u8>) -> Result<()> {
+        let (rail, mut state) = (self.rail(nic)?, lock(&self.target.state));
+        let is_full = state.paths.len() >= self.core.fleet.nics.len() * self.peer_nics.len();
+        let (Entry::Vacant(entry), false) = (state.paths.entry(path), is_full) else {
+            return Err(violated(Violation("a path twice, or more paths than pairs of NICs")));
+        };
+        let (session, pass, (stop, stopped)) =
+            (self.clone(), self.target.hosts.enter(), oneshot::channel());
+        let fabric = self.core.fleet.nics[usize::from(nic)].info.fabric;
+        let task = self.worker.spawn(async move {
+            let _pass = pass;
+            match session.set_up(rail, fabric, theirs).await {
+                Ok((reply, host)) => {
+                    session.reply(id, Ok(reply));
+                    session.keep(path, host, stopped).await
+                }
+                Err(error) => {
+                    session.reply(id, Err(error));
+                    Ending::Destroyed
+                }
+            }
+        });
+        entry.insert((stop, task));
+        state.has_had_path = true;
+        Ok(())
+    }
+
+    async fn set_up(
+        &self,
+        rail: Arc<dyn Rail>,
+        fabric: Fabric,
+        theirs: Vec<u8>,
+    ) -> Result<(Reply, Box<dyn Host>)> {
+        if self.core.settings.transport.policy().mode() == Mode::TcpOnly {
+            return Err(refusal(ErrorKind::Unsupported, "the mode is TCP only"));
+        }
+        let probe = self.core.probe.store.first_key(fabric, &*rail)?;
+        let down = || Err(refusal(ErrorKind::NoDevice, "the NIC is down"));
+        let (descriptor, host) =
+            unblock(move || if rail.is_up() { rail.answer(&theirs) } else { down() }).await?;
+        Ok((Reply::Answer { descriptor, probe }, host))
+    }
+
+    /// Keeps this end of a path until the peer or the connection is done with it.
+    async fn keep(&self, path: u32, host: Box<dyn Host>, stopped: oneshot::Receiver<()>) -> Ending {
+        tokio::select! {
+            _ = stopped => {}
+            () = host.lost() => self.send(&Message::Broken { path }),
+        }
+        host.close().await.unwrap_or_else(|error| {
+            lock(&self.target.state).unfenced = Some(error);
+            Ending::Open
+        })
+    }
+
+    fn hang_up(self: &Arc<Self>, id: u32, path: u32, rail: Arc<dyn Rail>) -> Result<()> {
+        let (session, task) =
+            (self.clone(), lock(&self.target.state).paths.remove(&path).map(|it| it.1));
+        self.worker.spawn(async move {
+            let ending = match task {
+                Some(task) => task.await.unwrap_or(Ending::Open),
+                None => Ending::Destroyed,
+            };
+            let is_nic_up = session.target.may_enter && unblock(move || rail.is_up()).await;
+            session.reply(id, Ok(Reply::HungUp { is_nic_up, ending }));
+        });
+        Ok(())
+    }
+
+    /// Asks the peer to give a grant back.
+    pub fn recall(&self, grant: u64) {
+        self.send(&Message::Recall { grant });
+    }
+
+    /// Takes the peer's word, or the end of the connection, that it is done with a grant.
+    pub(super) fn release(&self, grant: u64, is_doubtful: bool) {
+        let mut state = lock(&self.target.state);
+        let Some((offer, fabric)) = state.grants.remove(&grant) else { return };
+        let departure = match (is_doubtful && state.has_had_path, state.unfenced.clone()) {
+            (false, _) => Departure::Clean,
+            (true, None) => Departure::Doubtful(fabric),
+            (true, Some(error)) => Departure::Unfenced(error),
+        };
+        drop(state);
+        offer.release(self, grant, departure);
+    }
+
+    /// Closes this end of every path, and then releases the grants that the peer did not.
+    pub(super) async fn evict_peer(&self) {
+        lock(&self.target.state).paths.clear();
+        self.target.hosts.drain().await;
+        let grants: Vec<_> = lock(&self.target.state).grants.keys().copied().collect();
+        grants.into_iter().for_each(|grant| self.release(grant, true));
+    }
+}

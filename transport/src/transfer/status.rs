@@ -1,0 +1,62 @@
+//! What an engine knows of a peer.
+
+use std::net::SocketAddr;
+
+use super::{Error, InstanceId};
+use crate::{Fabric, Fallback};
+
+/// A connection to a peer, at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PeerStatus {
+    /// Who it is.
+    pub instance: InstanceId,
+    /// The address that it was dialled at, or else the far end of its socket.
+    pub address: SocketAddr,
+    /// What carries this end's requests. `None` until that is settled, or if nothing can.
+    pub fabric: Option<Fabric>,
+    /// Why that is not RDMA.
+    pub fallback: Option<Fallback>,
+    /// Each pair of NICs that might reach each other.
+    pub paths: Vec<PathStatus>,
+}
+
+/// One local NIC and one of the peer's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PathStatus {
+    /// The local NIC's name.
+    pub local: String,
+    /// The name of the peer's.
+    pub remote: String,
+    /// Whether it carries requests.
+    pub state: PathState,
+    /// How many requests it has been given.
+    pub requests: u64,
+}
+
+/// Whether a path carries requests.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum PathState {
+    /// No request has needed it yet.
+    Unused,
+    /// It is being set up and tried.
+    Connecting,
+    /// It works.
+    Ready,
+    /// It failed. While the peer is in use it is tried again, after 100 ms at first and 10 s at most.
+    Down(Blame, Error),
+}
+
+/// Where the evidence of a path's failure points.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Blame {
+    /// The local NIC says that it is down, so its paths to all peers have been stopped.
+    LocalNic,
+    /// The peer says that its NIC is down, so all paths to that NIC have been stopped.
+    RemoteNic,
+    /// Both NICs say that they are up, so only this pair is suspect.
+    Path,
+}

@@ -1,0 +1,162 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::documented::documented;
+
+fn opened(extents: Vec<(u64, u64)>, part_len: u64, parts: Vec<PartKeys>) -> Message {
+    let layout = Layout { node: None, generation: 0, part_len, extents, parts };
+    Message::Reply(7, Reply::Opened(Opened { id: 42, access: Access::REMOTE_READ_WRITE, layout }))
+}
+
+fn part(index: u64) -> PartKeys {
+    PartKeys { index, keys: vec![b"RDM"[..].into()] }
+}
+
+fn decoded(message: &Message) -> std::result::Result<Message, Violation> {
+    Message::decode(&message.encode()[4..])
+}
+
+#[test]
+fn the_documented_bytes_are_the_real_ones() {
+    let nics =
+        vec![NicInfo { fabric: Fabric::Verbs, class: 2, node: Some(0), name: "rxe0".into() }];
+    let hello = Hello {
+        versions: [1, 1],
+        instance: 0x1122_3344_5566_7788,
+        credential: b"key".into(),
+        nics,
+    };
+    let open = Call::Open { grant: 1, fabric: Fabric::Tcp, selector: Selector::Name("kv".into()) };
+    for (name, message) in [
+        ("hello", Message::Hello(hello)),
+        ("open", Message::Call(7, open)),
+        ("opened", opened(vec![(4096, 8192)], 1 << 30, vec![part(0)])),
+        ("write", Message::Call(8, Call::Write { grant: 1, offset: 16, data: b"hi".into() })),
+        ("released", Message::Released { grant: 1, is_doubtful: true }),
+    ] {
+        let bytes = documented("transfer-wire-format.md", name);
+        assert_eq!(message.encode(), bytes, "{name}");
+        assert_eq!(Message::decode(&bytes[4..]), Ok(message));
+    }
+}
+
+#[test]
+fn impossible_layouts_and_broken_limits_are_refused() {
+    let data = vec![0; MAX_DATA_LEN + 1];
+    for message in [
+        opened(vec![], 1, vec![]),
+        opened(vec![(0, 0)], 1, vec![]),
+        opened(vec![(0, 1)], 0, vec![]),
+        opened(vec![(u64::MAX, 1)], 1, vec![]),
+        opened(vec![(0, u64::MAX), (0, 1)], 1, vec![]),
+        opened(vec![(0, 1)], 1, vec![part(1), part(1)]),
+        opened(vec![(0, 1); MAX_EXTENTS + 1], 1, vec![]),
+        Message::Call(0, Call::Read { grant: 0, offset: 0, len: data.len() as u32 }),
+        Message::Call(0, Call::Write { grant: 0, offset: 0, data: data.clone() }),
+        Message::Call(0, Call::Notify { grant: 0, message: vec![0; MAX_NOTIFICATION_LEN + 1] }),
+        Message::Reply(0, Reply::Done(data)),
+    ] {
+        assert!(decoded(&message).is_err());
+    }
+}
+
+#[test]
+fn a_peers_text_is_cut_short_and_made_printable() {
+    assert_eq!(printable("a\x1b[2J\nééé", 9), "a [2J é");
+}
+
+fn bytes() -> impl Strategy<Value = Vec<u8>> {
+    vec(any::<u8>(), 0..40)
+}
+
+fn calls() -> impl Strategy<Value = Call> {
+    let selector =
+        prop_oneof!["[a-zé]{1,20}".prop_map(Selector::Name), any::<u64>().prop_map(Selector::Id)];
+    (0..7u8, any::<(u64, u64, u32, u8)>(), bytes(), selector).prop_map(
+        |(kind, (grant, offset, path, nic), data, selector)| match kind {
+            0 => Call::Open { grant, fabric: FABRICS[usize::from(nic % 4)], selector },
+            1 => Call::Dial { path, nic, descriptor: data },
+            2 => Call::Hangup { path, nic },
+            3 => Call::Write { grant, offset, data },
+            4 => Call::Read { grant, offset, len: path % MAX_DATA_LEN as u32 },
+            5 => Call::Notify { grant, message: data },
+            _ => Call::Ping,
+        },
+    )
+}
+
+fn extents() -> impl Strategy<Value = Vec<(u64, u64)>> {
+    vec((0..16u64, 1..8u64), 1..6)
+}
+
+fn messages() -> impl Strategy<Value = Message> {
+    let others = (0..12u8, any::<(u64, u32, bool)>(), bytes(), "[a-z ]{0,20}", extents());
+    let others = others.prop_map(|(kind, (big, id, flag), data, text, extents)| {
+        let complaint = Complaint { kind: KINDS[id as usize % KINDS.len()], text: text.clone() };
+        let nic = NicInfo { fabric: Fabric::Efa, class: 0, node: flag.then_some(1), name: text };
+        match kind {
+            0 => Message::Hello(Hello {
+                versions: [1, 9],
+                instance: big,
+                credential: data,
+                nics: vec![nic; 2],
+            }),
+            1 => Message::Refusal(complaint),
+            2 => Message::Verdict(flag),
+            3 => Message::Reply(id, Reply::Done(data)),
+            4 => Message::Reply(id, Reply::Failed(complaint)),
+            5 => opened(extents, big.max(1), vec![part(0), part(big.max(1))]),
+            6 => Message::Reply(id, Reply::Answer { descriptor: data.clone(), probe: data }),
+            7 => Message::Reply(id, Reply::HungUp { is_nic_up: flag, ending: Ending::Replaced }),
+            8 => Message::Reply(id, Reply::Pong { idle_millis: big }),
+            9 => Message::Recall { grant: big },
+            10 => Message::Broken { path: id },
+            _ => Message::Released { grant: big, is_doubtful: flag },
+        }
+    });
+    prop_oneof![others, (any::<u32>(), calls()).prop_map(|(id, call)| Message::Call(id, call))]
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 2048, rng_seed: RngSeed::Fixed(9), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn every_message_survives_the_wire(message in messages()) {
+        prop_assert_eq!(decoded(&message), Ok(message));
+    }
+
+    #[test]
+    fn a_damaged_frame_is_refused_or_read_as_something_usable(
+        message in messages(),
+        damage in vec(any::<(usize, u8)>(), 0..4),
+        cut in 0..8usize,
+    ) {
+        let mut frame = message.encode().split_off(4);
+        for (place, byte) in damage {
+            let place = place % frame.len();
+            frame[place] = byte;
+        }
+        frame.truncate(frame.len().saturating_sub(cut));
+        if let Ok(read) = Message::decode(&frame) {
+            if let Message::Reply(_, Reply::Opened(opened)) = &read {
+                let extents = Extents::new(opened.layout.extents.iter().copied());
+                prop_assert!(extents.locate(extents.len() - 1).is_some());
+            }
+            prop_assert_eq!(decoded(&read), Ok(read));
+        }
+    }
+
+    #[test]
+    fn offsets_are_found_as_a_walk_through_the_extents_finds_them(list in extents()) {
+        let walk: Vec<_> = list.iter().flat_map(|(offset, len)| *offset..offset + len).collect();
+        let extents = Extents::new(list);
+        prop_assert_eq!(extents.locate(walk.len() as u64), None);
+        for (position, expected) in walk.iter().enumerate() {
+            let (offset, room) = extents.locate(position as u64).unwrap();
+            prop_assert_eq!(offset, *expected);
+            prop_assert!((offset..offset + room).eq(walk[position..][..room as usize].iter().copied()));
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Registration, and memory that the CPU may not touch.
+
+use std::io;
+use std::sync::Arc;
+
+use rdma_mock::{Device, DeviceMemory};
+
+use super::support::*;
+
+on_the_mock!(a_failed_registration_is_rolled_back, dropped_arenas_are_deregistered);
+
+fn a_failed_registration_is_rolled_back(net: &Net) {
+    let engine = start(net.host(0), |it| it.max_region_size(1 << 16));
+    let before = net.mock().counters().locked_bytes;
+    net.mock().inject(Fault::locked_memory(before + (5 << 16)));
+    let mut pages = Pages::new(LEN).unwrap();
+    pages[LEN - 1] = 7;
+    let refused = engine.register(pages, BOTH).wait().unwrap_err();
+    assert_eq!(net.mock().counters().locked_bytes, before);
+    net.mock().heal();
+    let arena = engine.register(refused.into_inner().unwrap(), BOTH).wait().unwrap();
+    assert_eq!(arena.release().wait().unwrap()[LEN - 1], 7);
+}
+
+fn dropped_arenas_are_deregistered(net: &Net) {
+    let pair = Pair::new(net);
+    let (segment, remote) = pair.open();
+    succeed(remote.put(&pair.local, 0));
+    let before = net.mock().counters().locked_bytes;
+    drop((segment, pair.arena, pair.local));
+    until(|| net.mock().counters().locked_bytes <= before - 2 * LEN as u64);
+}
+
+#[test]
+fn an_arena_above_the_devices_limit_is_split() {
+    let small = || Device::new().max_region_size(300_000).max_message_size(50_000);
+    let net = Net::with(Kind::Verbs, Builder::default().device(small()).device(small()));
+    let pair = Pair::new(&net);
+    // One more is the page that paths are tried with.
+    assert_eq!(count(&pair.target, Counter::Registrations), 1 + 4);
+    let (_segment, remote) = pair.open();
+    succeed(remote.put(&pair.local.slice(9..).unwrap(), 0));
+    assert!(contents(&pair.arena)[..LEN - 9] == pattern(LEN)[9..]);
+}
+
+#[test]
+fn a_range_of_a_known_arena_is_not_registered_again() {
+    let net = Net::new(Kind::Verbs);
+    let engine = start(net.host(0), |it| it);
+    let mut pages = Pages::new(LEN).unwrap();
+    let (start, owner) = (pages.as_mut_ptr().expose_provenance(), Arc::new(pages));
+    let range = |offset: usize, len, access| {
+        let start = std::ptr::with_exposed_provenance_mut(start + offset);
+        // SAFETY: the pages live as long as the owner, and nothing makes a slice of them.
+        let memory = unsafe { ForeignMemory::host(start, len, owner.clone()) };
+        engine.register_range(memory, access).wait().unwrap()
+    };
+    let registered = || count(&engine, Counter::Registrations) - 1;
+    let wholes = std::thread::scope(|scope| {
+        [(); 8]
+            .map(|()| scope.spawn(|| range(0, LEN, Access::REMOTE_READ)))
+            .map(|it| it.join().unwrap())
+    });
+    let inside = range(5000, 10, Access::LOCAL);
+    assert_eq!((registered(), inside.address(), inside.len()), (1, start + 5000, 10));
+    assert!(engine.find(start + 1, LEN - 1).is_some() && engine.find(start + 1, LEN).is_none());
+
+    drop(range(4096, 4096, BOTH));
+    assert_eq!(registered(), 2, "more rights need another registration");
+    drop((wholes, inside));
+    assert!(engine.find(start, 1).is_none());
+    assert_eq!(Arc::strong_count(&owner), 1);
+}
+
+#[derive(Clone)]
+struct Gpu(Arc<DeviceMemory>);
+
+impl Gpu {
+    fn register(&self, engine: &Engine) -> Arena<ForeignMemory> {
+        // SAFETY: the memory lives as long as its owner, and the CPU cannot reach it.
+        let memory = unsafe { ForeignMemory::device(self.0.as_ptr().addr(), LEN, self.clone()) };
+        engine.register(memory, BOTH).wait().unwrap()
+    }
+}
+
+impl DeviceCopy for Gpu {
+    fn read(&self, address: usize, into: &mut [u8]) -> io::Result<()> {
+        self.0.read(address - self.0.as_ptr().addr(), into);
+        Ok(())
+    }
+
+    fn write(&self, address: usize, from: &[u8]) -> io::Result<()> {
+        self.0.write(address - self.0.as_ptr().addr(), from);
+        Ok(())
+    }
+}
+
+/// Any touch of the mock's device memory by the CPU is a crash.
+#[test]
+fn device_memory_goes_by_rdma_or_by_the_hook_or_not_at_all() {
+    let net = Net::new(Kind::Verbs);
+    for (mode, hooks) in [
+        (Mode::Auto, [false; 2]),
+        (Mode::TcpOnly, [true; 2]),
+        (Mode::TcpOnly, [true, false]),
+        (Mode::TcpOnly, [false, true]),
+    ] {
+        let gpus = [(); 2].map(|()| Gpu(Arc::new(net.mock().device_memory(LEN).unwrap())));
+        let [initiator, target] = [0, 1].map(|host| {
+            let hook = |it: EngineBuilder| {
+                if hooks[host] { it.device_copy(gpus[host].clone()) } else { it }
+            };
+            start(net.host(host).mode(mode), hook)
+        });
+        let (local, arena) = (gpus[0].register(&initiator), gpus[1].register(&target));
+        let _segment = target.publish("gpu", &arena, BOTH).unwrap();
+        let remote = initiator.open(target.local_addr(), "gpu").wait().unwrap();
+        assert_eq!(local.read_at(0, &mut [0]).unwrap_err().kind(), ErrorKind::LocalAccess);
+        if hooks[0] != hooks[1] {
+            assert_eq!(failure(remote.put(&local, 0)), ErrorKind::Unsupported);
+            assert_eq!(failure(remote.get(&local, 0)), ErrorKind::Unsupported);
+            continue;
+        }
+        gpus[0].0.write(0, &pattern(LEN));
+        succeed(remote.put(&local, 0));
+        succeed(remote.get(&local.slice(..LEN - 1).unwrap(), 1));
+        let mut back = vec![0; LEN - 1];
+        gpus[0].0.read(0, &mut back);
+        assert!(back == pattern(LEN)[1..]);
+    }
+}

@@ -1,0 +1,207 @@
+//! Puts, gets, batches, notifications and deadlines.
+
+use std::pin::pin;
+
+use rdma_transport::{Class, Stage};
+
+use super::support::*;
+
+everywhere!(
+    bytes_go_there_and_back_in_any_pieces,
+    each_request_of_a_batch_has_its_own_status,
+    a_notification_comes_after_its_data,
+    many_threads_share_a_segment_in_both_directions,
+);
+on_the_mock!(a_timeout_is_prompt_and_the_buffer_waits_for_the_device, cancelling_posts_no_more);
+
+fn bytes_go_there_and_back_in_any_pieces(network: &impl Network) {
+    let pair = Pair::with(network, |it| it.max_chunk_size(100_000).max_region_size(3 << 16));
+    let (_segment, remote) = pair.open();
+    succeed(remote.put(&pair.local.slice(1..LEN - 6).unwrap(), 3));
+    assert!(contents(&pair.arena) == [&[0; 3], &pattern(LEN)[1..LEN - 6], &[0; 4]].concat());
+    assert_eq!(pair.status().fabric, Some(network.carrier()));
+
+    let pieces =
+        || (0..200).rev().map(|index| pair.local.slice(index * 5000..index * 5001).unwrap());
+    let gathered: Vec<_> = pieces().flat_map(|piece| contents(&piece)).collect();
+    succeed(remote.submit(Request::gather(pieces(), 190_000)));
+    assert!(contents(&pair.arena)[190_000..][..gathered.len()] == gathered);
+
+    pair.local.write_at(0, &vec![0; LEN]).unwrap();
+    succeed(remote.submit(Request::scatter(pieces(), 190_000)));
+    assert!(pieces().flat_map(|piece| contents(&piece)).eq(gathered));
+    succeed(remote.get(&pair.local, 0));
+    assert!(contents(&pair.local) == contents(&pair.arena));
+
+    let is_tcp = network.carrier() == Fabric::Tcp;
+    let sent = if is_tcp { Counter::TcpBytesSent } else { Counter::RdmaBytesSent };
+    assert_eq!(count(&pair.initiator, sent), (LEN - 7 + 199 * 100) as u64);
+}
+
+fn each_request_of_a_batch_has_its_own_status(network: &impl Network) {
+    let pair = Pair::new(network);
+    pair.initiator.transport().stats().set_histograms(true);
+    let _segment = pair.target.publish("in", &pair.arena, Access::REMOTE_WRITE).unwrap();
+    let remote = pair.initiator.open(pair.target.local_addr(), "in").wait().unwrap();
+    let requests = [
+        Request::put(pair.page(1), 0),
+        Request::put(pair.page(0), LEN as u64 - 1),
+        Request::put(pair.page(0), u64::MAX),
+        Request::get(pair.page(0), 0),
+        Request::put(pair.arena.clone(), 0),
+        Request::gather([], LEN as u64),
+    ];
+    let report = remote.submit(Batch::new(requests).notify("never").label("mixed")).wait();
+    let kinds: Vec<_> =
+        report.statuses().iter().map(|it| it.as_ref().err().map(Error::kind)).collect();
+    use ErrorKind::{OutOfRange, RemoteAccess, WrongDomain};
+    assert_eq!(
+        kinds,
+        [None, Some(OutOfRange), Some(OutOfRange), Some(RemoteAccess), Some(WrongDomain), None]
+    );
+    assert!(report.is_settled() && is_pending(pin!(pair.target.next_notification())));
+    assert_eq!(report.into_requests().wait().unwrap().len(), 6);
+    assert_eq!(contents(&pair.arena)[..4096], contents(&pair.page(1)));
+
+    let counted =
+        [Counter::Transfers, Counter::TransferFailures].map(|it| count(&pair.initiator, it));
+    assert_eq!(counted, [2, 4]);
+    let latencies = pair.initiator.transport().stats().latencies();
+    for stage in [Stage::Request, Stage::PostToCompletion] {
+        assert_eq!(latencies.get(stage, Class::Label("mixed")).unwrap().count, 1);
+    }
+    assert_eq!(failure(remote.submit(Batch::new([]).notify([0; 4097]))), ErrorKind::TooLong);
+}
+
+fn a_notification_comes_after_its_data(network: &impl Network) {
+    let pair = Pair::new(network);
+    let (segment, remote) = pair.open();
+    for round in 0..4 {
+        let pages =
+            (0..16).map(|index| Request::put(pair.page(round + index), index as u64 * 4096));
+        let transfer = remote.submit(Batch::new(pages).notify([round as u8]));
+        let notification = pair.target.next_notification().wait().unwrap();
+        assert!(contents(&pair.arena)[..16 * 4096] == pattern(LEN)[round * 4096..][..16 * 4096]);
+        assert_eq!(notification.message, [round as u8]);
+        assert_eq!(
+            (notification.from, notification.segment),
+            (pair.initiator.instance(), segment.id())
+        );
+        succeed(transfer);
+    }
+}
+
+fn many_threads_share_a_segment_in_both_directions(network: &impl Network) {
+    let pair = Pair::new(network);
+    let (_there, remote) = pair.open();
+    let inbox = pair.initiator.allocate(LEN, BOTH).wait().unwrap();
+    let _here = pair.initiator.publish("back", &inbox, BOTH).unwrap();
+    let back = pair.target.open(pair.initiator.local_addr(), "back").wait().unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let (pair, remote, back) = (&pair, &remote, &back);
+            scope.spawn(move || {
+                for page in (thread..64).step_by(4) {
+                    let (at, landed) =
+                        (page as u64 * 4096, pair.arena.slice(page * 4096..).unwrap());
+                    succeed(remote.put(&pair.page(page), at));
+                    succeed(back.put(&landed.slice(..4096).unwrap(), at));
+                }
+            });
+        }
+    });
+    assert!(contents(&inbox)[..64 * 4096] == pattern(64 * 4096));
+    assert_eq!((pair.initiator.peers().len(), pair.target.peers().len()), (1, 1));
+}
+
+fn a_timeout_is_prompt_and_the_buffer_waits_for_the_device(net: &Net) {
+    let pair = Pair::new(net);
+    let (_segment, remote) = pair.open();
+    pair.warm_up();
+    let get = Batch::from(Request::get(pair.page(0), 0)).timeout(Duration::from_millis(500));
+    let report = hold(net, &remote, get).wait();
+    assert_eq!(report.result().unwrap_err().kind(), ErrorKind::TimedOut);
+    assert!(!report.is_settled());
+    let mut requests = pin!(report.into_requests());
+    assert!(is_pending(requests.as_mut()));
+
+    net.mock().advance(HELD);
+    assert_eq!(contents(&requests.wait().unwrap()[0].regions()[0]), [0; 4096]);
+    succeed(remote.put(&pair.page(1), 0));
+    assert_eq!(count(&pair.initiator, Counter::PathFailures), 0);
+}
+
+fn cancelling_posts_no_more(net: &Net) {
+    let pair = Pair::with(net, |it| it.max_chunk_size(1024));
+    let (_segment, remote) = pair.open();
+    pair.warm_up();
+    let transfer = hold(net, &remote, Request::put(pair.local.clone(), 0));
+    transfer.cancel();
+    let report = transfer.wait();
+    assert_eq!(report.result().unwrap_err().kind(), ErrorKind::Cancelled);
+    net.mock().advance(HELD);
+    report.into_requests().wait().unwrap();
+    assert!(contents(&pair.arena)[64 * 1024..].iter().all(|byte| *byte == 0));
+}
+
+#[test]
+fn it_runs_on_any_executor() {
+    let net = Net::new(Kind::Verbs);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let [near, far] = [0, 1].map(|host| Transport::new(net.host(host)).unwrap());
+    let task = runtime.spawn(async move {
+        let (initiator, target) =
+            (Engine::bind(loopback(), &near).await?, Engine::bind(loopback(), &far).await?);
+        let (local, arena) =
+            (initiator.allocate(8, Access::LOCAL).await?, target.allocate(8, BOTH).await?);
+        local.write_at(0, b"anywhere")?;
+        let segment = target.publish("x", &arena, BOTH)?;
+        initiator.open(target.local_addr(), "x").await?.put(&local, 0).await.result()?;
+        segment.withdraw().await?;
+        Ok::<_, Error>(arena.release().await?)
+    });
+    assert_eq!(&runtime.block_on(task).unwrap().unwrap()[..], b"anywhere");
+}
+
+#[test]
+fn memory_does_not_grow_with_the_number_of_transfers() {
+    crate::heap::alone(|| {
+        let net = Net::new(Kind::Verbs);
+        let pair = Pair::new(&net);
+        let round = |times| {
+            for _ in 0..times {
+                let (lease, remote) = pair.lend(0..4096);
+                let puts = (0..16).map(|_| Request::put(pair.page(0), 0));
+                succeed(remote.submit(Batch::new(puts).notify("done")));
+                pair.target.next_notification().wait().unwrap();
+                lease.reclaim().wait().unwrap();
+            }
+            crate::heap::bytes()
+        };
+        let (warm, later) = (round(50), round(400));
+        assert!(later < warm + 12_000, "from {warm} to {later} bytes");
+    });
+}
+
+#[test]
+#[ignore = "moves more than 4 GiB, and needs as much memory"]
+fn one_transfer_exceeds_four_gibibytes() {
+    const PIECE: usize = 600 << 20;
+    let net = Net::with(Kind::Verbs, Builder::default().watch_buffers(false));
+    let pair = Pair::with(&net, |it| it.timeout(10 * PATIENCE));
+    let source = pair.initiator.allocate(PIECE, Access::LOCAL).wait().unwrap();
+    let arena = pair.target.allocate(7 * PIECE + 1, BOTH).wait().unwrap();
+    let marks = [0, (512 << 20) - 2, PIECE - 4];
+    marks.iter().for_each(|at| source.write_at(*at, &(*at as u32 | 1).to_be_bytes()).unwrap());
+    let _segment = pair.target.publish("huge", &arena, BOTH).unwrap();
+    let remote = pair.initiator.open(pair.target.local_addr(), "huge").wait().unwrap();
+
+    succeed(remote.submit(Request::gather(vec![source.clone(); 7], 1)));
+    assert!(count(&pair.initiator, Counter::RdmaBytesSent) > 4 << 30);
+    for (copy, at) in (0..7).flat_map(|copy| marks.map(|at| (copy, at))) {
+        let landed = arena.slice(1 + copy * PIECE + at..).unwrap().slice(..4).unwrap();
+        assert_eq!(contents(&landed), (at as u32 | 1).to_be_bytes());
+    }
+    succeed(remote.get(&pair.page(0), 7 * PIECE as u64 + 1 - 4096));
+    assert_eq!(contents(&pair.page(0))[4092..], (marks[2] as u32 | 1).to_be_bytes());
+}
