@@ -89,6 +89,11 @@ impl Channel {
         Ok((if is_server { ours.port() } else { theirs.port() }, is_local))
     }
 
+    /// The address of this host that the other end reached.
+    pub fn local_ip(&self) -> Result<std::net::IpAddr> {
+        Ok(self.0.local_addr()?.ip())
+    }
+
     /// Gives the other end `ours`, and waits for its own.
     pub fn swap(&mut self, ours: &[u8]) -> Result<Vec<u8>> {
         Ok(self.send(ours).and_then(|()| self.receive()).map_err(gone)?)
@@ -115,6 +120,13 @@ impl Channel {
         self.swap(&[]).map(drop)
     }
 
+    /// As [`meet`](Self::meet), however long the other end takes.
+    pub fn meet_eventually(&mut self) -> Result {
+        self.0.set_read_timeout(None)?;
+        self.meet()?;
+        Ok(self.0.set_read_timeout(Some(PATIENCE))?)
+    }
+
     /// As [`meet`](Self::meet), repeating `work` meanwhile. Both ends may use either.
     pub fn meet_while(&mut self, mut work: impl FnMut() -> Result) -> Result {
         self.send(&[]).map_err(gone)?;
@@ -135,4 +147,20 @@ impl Channel {
 
 fn gone(error: io::Error) -> String {
     format!("the other end has gone: {error}")
+}
+
+/// Runs the ends that this process has, each on a thread, and gives what the client gave.
+pub fn run_ends<T>(
+    server: Option<impl FnOnce() -> Result + Send>,
+    client: Option<impl FnOnce() -> Result<T>>,
+) -> Result<Option<T>> {
+    let (served, called) = std::thread::scope(|scope| {
+        let served = scope.spawn(|| server.map_or(Ok(()), |serve| serve()));
+        let called = client.map(|call| call()).transpose();
+        (served.join(), called)
+    });
+    match (served.map_err(|_| "the server panicked")?, called) {
+        (Err(server), Err(client)) => Err(format!("{client}; other end: {server}").into()),
+        (served, called) => served.and(called),
+    }
 }

@@ -40,6 +40,19 @@ impl Devices {
         Ok(Self { folder: Some(folder), has_remote_peer: !is_local, ..Self::new(selection) })
     }
 
+    /// For the ends that [`Role::open`](crate::Role::open) gave.
+    pub fn for_ends(
+        selection: Selection,
+        server: &Option<Channel>,
+        client: &Option<Channel>,
+    ) -> Result<Self> {
+        match (server, client) {
+            (Some(channel), None) => Self::with_peer(selection, channel, true),
+            (None, Some(channel)) => Self::with_peer(selection, channel, false),
+            _ => Ok(Self::new(selection)),
+        }
+    }
+
     /// The fabrics that the selection leaves.
     pub fn fabrics(&self) -> Result<Vec<Fabric>> {
         let Selection { fabric, device, provider, .. } = &self.selection;

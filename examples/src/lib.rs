@@ -5,9 +5,11 @@
 mod channel;
 mod cli;
 mod devices;
+mod engines;
 mod latency;
 
-pub use channel::{Channel, Role};
+pub use channel::{Channel, Role, run_ends};
 pub use cli::{Arguments, Fabric, Result, Selection, run};
 pub use devices::{Chosen, Devices};
+pub use engines::meet_engine;
 pub use latency::Latencies;
