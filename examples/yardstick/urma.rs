@@ -3,7 +3,7 @@
 use rdma_examples::Result;
 use urma::{CompletionQueue, Demux, Device, Jetty, JettyBuilder, Pool, ReceiveQueue, Target};
 
-use crate::buffers::{Buffers, drain, fill, for_each_message};
+use crate::buffers::{Buffers, drain, fill, for_each_message, tagged};
 use crate::{DEPTH, Loop, SIZE};
 
 type Looped = (Jetty, Target);
@@ -64,10 +64,8 @@ fn batch(
     let mut moved = 0;
     for _ in 0..rounds {
         let mut batch = jetty.batch();
-        for_each_message(&mut buffers, |sink, source| {
-            batch.post_recv(sink.0, sink.1)?;
-            Ok(batch.post_send(itself, source.0, source.1)?)
-        })?;
+        batch.post_recvs(tagged(&mut buffers.sinks))?;
+        batch.post_sends(itself, tagged(&mut buffers.sources))?;
         batch.submit()?;
         drain!(cq, buffers, |completion| moved += completion.byte_len());
     }

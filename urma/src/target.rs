@@ -16,7 +16,8 @@ use crate::{
 /// Where a request goes: a peer's jetty, group or receive queue, imported into a context.
 ///
 /// Any jetty or send queue of that context and mode can use it. Clones share the import, and a request
-/// keeps it until it completes.
+/// keeps it until it completes. A queue also keeps the one target that it usually sends to, until another
+/// takes its place or the queue is closed.
 #[doc(alias = "urma_target_jetty_t")]
 pub struct Target<M = Rm> {
     pub(crate) import: Arc<ImportedJetty>,

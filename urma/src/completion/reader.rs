@@ -34,7 +34,10 @@ impl Reader {
     /// `records` must be the same array each time.
     #[inline(always)]
     pub fn fetch(&mut self, records: &mut [Record; BATCH]) -> Result<Fetched> {
-        records.iter_mut().take(self.written).for_each(Record::erase);
+        // Whole groups, so that the loop costs little beside its stores.
+        for group in records.as_chunks_mut::<16>().0.iter_mut().take(self.written.div_ceil(16)) {
+            group.iter_mut().for_each(Record::erase);
+        }
         let Some(mut desk) = self.handle.0.gate.enter_promptly() else {
             return Ok(Fetched { count: 0, drained: false });
         };

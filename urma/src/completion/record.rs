@@ -71,6 +71,7 @@ impl provider::Record for Record {
     type Details = Details;
     type Discipline = AnyOrder;
     const REPORTS_EVERY_FAILURE: bool = false;
+    const ALWAYS_HAS_ID: bool = true;
 
     fn blank() -> Self {
         Self(sys::urma_cr_t { status: Self::UNWRITTEN, ..Default::default() })
@@ -94,6 +95,13 @@ impl provider::Record for Record {
     fn received(&self) -> u32 {
         // A write with an immediate uses up a receive, but its bytes went elsewhere.
         if self.0.opcode == sys::URMA_CR_OPC_WRITE_WITH_IMM { 0 } else { self.0.completion_len }
+    }
+
+    #[inline(always)]
+    fn received_plainly(&self) -> Option<u32> {
+        let is_plain = self.0.status == sys::URMA_CR_SUCCESS
+            && self.0.opcode != sys::URMA_CR_OPC_WRITE_WITH_IMM;
+        is_plain.then_some(self.0.completion_len)
     }
 
     #[inline(always)]

@@ -52,6 +52,8 @@ pub(crate) struct Endpoint {
     pub connection: Arc<Connection>,
     pub queue: CompletionQueueHandle,
     pub bound: Option<Arc<ImportedJetty>>,
+    /// The target that plain sends need not keep one by one.
+    pub usual: Option<Arc<ImportedJetty>>,
     pub jfr: Option<Arc<Jfr>>,
     /// The first is the send side's, which the marker comes to.
     pub(super) routes: Vec<Route>,
@@ -93,6 +95,7 @@ impl Plan<'_> {
                 connection: connection.clone(),
                 queue: queue.clone(),
                 bound: None,
+                usual: None,
                 jfr: jfr.as_ref().map(|(jfr, _)| jfr.clone()),
                 routes: Vec::new(),
                 claims: Vec::new(),

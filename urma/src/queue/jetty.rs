@@ -162,7 +162,7 @@ impl UnboundJetty {
         });
         match bound {
             Ok(peer) => {
-                self.0.sender.endpoint_mut().bound = Some(peer);
+                self.0.sender.bind(peer);
                 Ok(self.0)
             }
             Err(error) => Err(Refused::new(error, Some(self))),

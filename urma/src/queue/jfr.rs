@@ -30,7 +30,9 @@ pub(crate) struct Jfr {
     pub route: OnceLock<Route>,
     /// What polling refills it from.
     pub pool: Option<Pool>,
-    /// Reached only under the gate. `None` only before `open` and while it is dropped.
+    /// It is open, and one jetty's alone.
+    takes_lists: bool,
+    /// Reached only under the gate, or through `own_ledger`. `None` only before `open` and while it is dropped.
     posting: UnsafeCell<Option<Posting>>,
     subject: Option<Subject>,
 }
@@ -130,6 +132,7 @@ impl Jfr {
             token: config.token_value.token,
             route: OnceLock::new(),
             pool: None,
+            takes_lists: false,
             posting: UnsafeCell::new(None),
             subject: Some(Subject::new(context, raw.get(), owner)),
         })
@@ -148,6 +151,7 @@ impl Jfr {
             QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed: is_shared };
         let receives = self.queue.0.ledger.open_queue(shape)?;
         receives.set_number(self.id().id);
+        self.takes_lists = !is_shared && !self.queue.context().is_bonding();
         let mut pieces = vec![sys::urma_sge_t::default(); max_pieces];
         let src = sys::urma_sg_t { sge: pieces.as_mut_ptr(), num_sge: 1 };
         let request = sys::urma_jfr_wr_t { src, ..Default::default() };
@@ -193,6 +197,38 @@ impl Jfr {
                     Ok(())
                 }
             }
+        }
+    }
+
+    /// The ledger of a jetty's own JFR, if it takes lists of receives. Bonding does not say how much
+    /// of a list it took.
+    ///
+    /// # Safety
+    ///
+    /// The jetty must be borrowed uniquely for as long, and there may be one such reference at a time.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn own_ledger(&self) -> Option<&mut WorkQueue<AnyOrder>> {
+        // SAFETY: only its jetty reaches a JFR that is not shared.
+        self.takes_lists
+            .then(|| unsafe { &mut (*self.posting.get()).as_mut().unwrap_unchecked().receives })
+    }
+
+    /// Makes the C call for a list, and on failure gives the status and `bad_wr`.
+    ///
+    /// # Safety
+    ///
+    /// The list must be well formed, and staged.
+    #[inline]
+    pub unsafe fn ring(&self, list: *mut Wr) -> Result<(), (sys::urma_status_t, *mut Wr)> {
+        let _pass = self.queue.0.gate.enter_promptly().ok_or((sys::URMA_EAGAIN, list))?;
+        let mut bad = ptr::null_mut();
+        // SAFETY: the JFR is live, its gate is held, and the ledger keeps the memory.
+        match unsafe {
+            self.queue.context().library().urma_post_jfr_wr(self.raw.get(), list, &mut bad)
+        } {
+            sys::URMA_SUCCESS => Ok(()),
+            code => Err((code, bad)),
         }
     }
 

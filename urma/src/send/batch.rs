@@ -3,10 +3,11 @@
 use std::marker::PhantomData;
 use std::{fmt, ptr};
 
-use verbs_core::provider::AnyOperand;
+use verbs_core::provider::{AnyOperand, Cursor};
 
+use super::chain::Frame;
 use super::{SendOptions, Sender, To, Work, is_not_queued, post_error};
-use crate::{Error, Payload, Refused, Result, Rm, Sink};
+use crate::{Payload, Refused, Result, Rm, Sink};
 
 /// Requests that reach the device together, on [`submit`](Self::submit).
 ///
@@ -21,18 +22,86 @@ pub struct Batch<'a, M = Rm> {
 /// A sender whose chain has room for its whole queue, and holds the requests staged last.
 pub(super) struct Enlisting<'a>(&'a mut Sender);
 
+/// Keeps the fast loop's state in registers, and stores it however the loop ends.
+struct Staging<'a> {
+    sender: &'a mut Sender,
+    cursor: Cursor,
+    next: *mut Frame,
+}
+
+impl Drop for Staging<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: only this cursor has changed the queue, and only `next` the chain.
+        unsafe {
+            self.sender.requests.advance_to(self.cursor);
+            self.sender.chain.extend_to(self.next);
+        }
+    }
+}
+
 impl Enlisting<'_> {
     #[inline(always)]
     pub fn send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
-        match self.0.stage_send(to, source, tag) {
-            Ok(staged) => {
-                let target = self.0.target(to);
-                // SAFETY: it was just staged with one piece, and there is room as in `post`.
-                unsafe { self.0.chain.push(&staged, target, Work::Send, &SendOptions::new()) };
-                Ok(())
-            }
-            Err(source) => self.send_slowly(to, source, tag),
+        self.send_all(to, std::iter::once((source, tag)))
+    }
+
+    #[inline(always)]
+    pub fn send_all<P: AnyOperand>(
+        &mut self,
+        to: To,
+        mut sources: impl Iterator<Item = (P, u64)>,
+    ) -> Result<(), Refused<P>> {
+        loop {
+            let (frames, limits) = (self.0.chain.plain_sends(), self.0.limits);
+            let end = if self.0.is_usual(to) { frames.end } else { frames.start };
+            let cursor = self.0.requests.cursor();
+            let mut staging = Staging { sender: self.0, cursor, next: frames.start };
+            // This loop makes no call, and so keeps to registers.
+            let (source, tag) = loop {
+                let Some((source, tag)) = sources.next() else { return Ok(()) };
+                if staging.next >= end {
+                    break (source, tag);
+                }
+                let (requests, mut request) =
+                    (&mut staging.sender.requests, limits.plain_send(tag));
+                // SAFETY: nothing else changes the queue, and the frame is a plain send to this target.
+                unsafe {
+                    match requests.stage_plain_at(&mut staging.cursor, source, &mut request) {
+                        Ok(staged) => staging.next = Frame::reuse(staging.next, &staged),
+                        Err(source) => break (source, tag),
+                    }
+                }
+            };
+            drop(staging);
+            self.send_in_new_frame(to, source, tag)?;
         }
+    }
+
+    #[inline(never)]
+    fn send_in_new_frame<P: AnyOperand>(
+        &mut self,
+        to: To,
+        source: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        let sender = &mut *self.0;
+        let (is_usual, target) = (sender.is_usual(to), sender.target(to));
+        let staged = if is_usual {
+            sender.requests.stage_plain(source, &mut sender.limits.plain_send(tag))
+        } else {
+            sender.note_other(to);
+            sender.stage_send(to, source, tag)
+        };
+        // SAFETY: it was just staged with one piece, and there is room as in `post`.
+        unsafe {
+            match staged {
+                Ok(staged) if is_usual => sender.chain.push_plain(&staged, target),
+                Ok(staged) => sender.chain.push(&staged, target, Work::Send, &SendOptions::new()),
+                Err(source) => return self.send_slowly(to, source, tag),
+            }
+        }
+        Ok(())
     }
 
     #[cold]
@@ -81,39 +150,32 @@ impl<'a, M> Batch<'a, M> {
     #[inline]
     pub(crate) fn new(sender: &'a mut Sender) -> Self {
         sender.chain.restart(sender.depth());
+        sender.receives.restart();
         Self { sender: Enlisting(sender), mode: PhantomData }
     }
 
-    /// Posts a receive to the jetty. Receives share no doorbell with sends, so it is posted at once,
-    /// and stays posted if the batch is dropped.
+    /// Adds a receive for the jetty. Receives are posted before the other requests.
     #[inline(always)]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        match &self.sender.0.endpoint.jfr {
-            // SAFETY: a jetty's JFR is open.
-            Some(jfr) => unsafe { jfr.post(sink, tag) },
-            None => {
-                Err(Refused::new(Error::invalid("post", "a send queue cannot receive"), Some(sink)))
-            }
-        }
+        self.post_recvs([(sink, tag)])
     }
 
-    /// Posts a receive for each sink and tag, as [`post_recv`](Self::post_recv) does.
+    /// Adds a receive for each sink and tag, for less than one call each would cost.
     ///
-    /// A refusal ends it: earlier ones stay posted, and later ones in the iterator.
+    /// A refusal ends it: earlier ones stay in the batch, and later ones in the iterator.
     #[inline(always)]
     pub fn post_recvs<S: Sink>(
         &mut self,
         sinks: impl IntoIterator<Item = (S, u64)>,
     ) -> Result<(), Refused<S>> {
-        for (sink, tag) in sinks {
-            self.post_recv(sink, tag)?;
-        }
-        Ok(())
+        let Sender { receives, endpoint, .. } = &mut *self.sender.0;
+        // SAFETY: the batch has the jetty to itself.
+        unsafe { receives.add(endpoint.jfr.as_deref(), sinks.into_iter()) }
     }
 
     /// How many requests it has.
     pub fn len(&self) -> usize {
-        self.sender.0.chain.len()
+        self.sender.0.chain.len() + self.sender.0.receives.len()
     }
 
     /// Whether it has none.
@@ -121,21 +183,32 @@ impl<'a, M> Batch<'a, M> {
         self.len() == 0
     }
 
-    /// Posts the requests. A refusal gives the tag and payload of each that was not posted, in order;
+    /// Posts the requests. A refusal gives the tag and payload of each that was not posted, receives first;
     /// the others complete as usual.
     pub fn submit(mut self) -> Result<(), Refused<Vec<(u64, Payload)>>> {
         let sender = &mut *self.sender.0;
+        if let Some(jfr) = &sender.endpoint.jfr {
+            // SAFETY: the batch has the jetty to itself, and the device has none of its other requests.
+            unsafe {
+                if let Err((error, mut unposted)) = sender.receives.submit(jfr) {
+                    unposted.extend(self.sender.withdraw(0));
+                    return Err(Refused::new(error, Some(unposted)));
+                }
+            }
+        }
         let len = sender.chain.len();
         // Bonding sends a whole list to its first target, and does not say how much of it it took.
-        let step = if sender.queue.context().is_bonding() { 1 } else { len.max(1) };
+        let step = if sender.limits.is_bonding { 1 } else { len.max(1) };
         let mut first = 0;
         while first < len {
             let end = first + step;
             // SAFETY: the requests are in the chain, linked in order, and staged.
             let posted = unsafe {
-                (*sender.chain.request(end - 1)).next = ptr::null_mut();
-                let list = sender.chain.request(first);
-                sender.ring(list)
+                let (list, last) = (sender.chain.request(first), sender.chain.request(end - 1));
+                let next = std::mem::replace(&mut (*last).next, ptr::null_mut());
+                let posted = sender.ring(list);
+                (*last).next = next;
+                posted
             };
             if let Err((code, bad)) = posted {
                 let named = (first..end).find(|&index| sender.chain.request(index) == bad);
@@ -158,6 +231,10 @@ impl<'a, M> Batch<'a, M> {
 impl Drop for Enlisting<'_> {
     #[inline]
     fn drop(&mut self) {
+        if let (1.., Some(jfr)) = (self.0.receives.len(), &self.0.endpoint.jfr) {
+            // SAFETY: the batch had the jetty to itself, and submitting leaves no receive in it.
+            drop(unsafe { self.0.receives.withdraw(jfr, 0) });
+        }
         if self.0.chain.len() > 0 {
             // SAFETY: submitting empties the chain, so the device has none of them.
             drop(unsafe { self.withdraw(0) });

@@ -10,7 +10,7 @@ use crate::{RemoteSlice, sys};
 /// A work request, and all that it points to but its local pieces.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Frame {
+pub(super) struct Frame {
     request: sys::urma_jfs_wr_t,
     remote: [sys::urma_sge_t; 2],
     operands: [u128; 2],
@@ -23,6 +23,25 @@ pub(super) struct Chain {
     pieces: Vec<sys::urma_sge_t>,
     max_pieces: usize,
     len: usize,
+    /// How many frames, from the first, are still plain sends to the usual target.
+    plain_sends: usize,
+}
+
+impl Frame {
+    /// Turns an earlier plain send into this one, and gives the next frame.
+    ///
+    /// # Safety
+    ///
+    /// The frame must come from [`Chain::plain_sends`], and `staged` must be current and plain.
+    #[inline(always)]
+    pub unsafe fn reuse(frame: *mut Self, staged: &Staged) -> *mut Self {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            (*frame).request.user_ctx = staged.id;
+            update_piece(staged, &raw mut (*frame).remote[0]);
+            frame.add(1)
+        }
+    }
 }
 
 // SAFETY: the pointers lead into the chain, or to what the ledger keeps alive.
@@ -75,7 +94,8 @@ fn piece_of(remote: RemoteSlice, len: u32) -> sys::urma_sge_t {
 
 impl Chain {
     pub fn new(max_pieces: usize) -> Self {
-        let mut chain = Self { frames: Vec::new(), pieces: Vec::new(), max_pieces, len: 0 };
+        let mut chain =
+            Self { frames: Vec::new(), pieces: Vec::new(), max_pieces, len: 0, plain_sends: 0 };
         chain.restart(1);
         chain
     }
@@ -84,8 +104,51 @@ impl Chain {
     #[inline]
     pub fn restart(&mut self, capacity: usize) {
         self.len = 0;
-        self.frames.reserve(capacity);
-        self.pieces.reserve(capacity * self.max_pieces);
+        if capacity > self.frames.capacity() || capacity * self.max_pieces > self.pieces.capacity()
+        {
+            self.frames.reserve(capacity);
+            self.pieces.reserve(capacity * self.max_pieces);
+            self.plain_sends = 0;
+        }
+    }
+
+    pub fn forget_plain_sends(&mut self) {
+        self.plain_sends = 0;
+    }
+
+    /// The free frames that need only [`Frame::reuse`]. There may be none.
+    #[inline(always)]
+    pub fn plain_sends(&mut self) -> std::ops::Range<*mut Frame> {
+        let first = self.frames.as_mut_ptr();
+        first.wrapping_add(self.len)..first.wrapping_add(self.plain_sends)
+    }
+
+    /// Takes in the frames that were reused.
+    ///
+    /// # Safety
+    ///
+    /// `next` must be the start of the plain sends, or what `reuse` gave last.
+    #[inline(always)]
+    pub unsafe fn extend_to(&mut self, next: *mut Frame) {
+        // SAFETY: passed on from the caller.
+        self.len = unsafe { next.offset_from_unsigned(self.frames.as_ptr()) };
+    }
+
+    /// Adds a plain send to the usual target, in a frame that can be reused.
+    ///
+    /// # Safety
+    ///
+    /// As for [`push`](Self::push), and `staged` must be plain.
+    pub unsafe fn push_plain(&mut self, staged: &Staged, target: *mut sys::urma_target_jetty_t) {
+        let (index, before) = (self.len, self.plain_sends);
+        // SAFETY: passed on from the caller. A send has no use for the frame's remote pieces.
+        unsafe {
+            self.push(staged, target, Work::Send, &SendOptions::new());
+            let frame = self.frames.as_mut_ptr().add(index);
+            (*frame).request.op.send.src.sge = &raw mut (*frame).remote[0];
+            write_pieces(staged, &raw mut (*frame).remote[0]);
+        }
+        self.plain_sends = if index == before { before + 1 } else { before };
     }
 
     #[inline]
@@ -185,6 +248,7 @@ impl Chain {
                 next: frame.add(1).cast(),
             });
         }
+        self.plain_sends = self.plain_sends.min(self.len);
         self.len += 1;
     }
 }

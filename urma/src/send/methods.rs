@@ -54,10 +54,7 @@ macro_rules! many_sends {
             $($target: &$type,)?
             sources: impl IntoIterator<Item = (S, u64)>,
         ) -> Result<(), Refused<S>> {
-            for (source, tag) in sources {
-                self.post_send($($target,)? source, tag)?;
-            }
-            Ok(())
+            self.sender.send_all(to!($($target)?), sources.into_iter())
         }
     };
 }

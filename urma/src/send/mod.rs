@@ -4,11 +4,13 @@ mod batch;
 mod chain;
 mod methods;
 mod options;
+mod receives;
 mod work;
 
 use std::ffi::c_void;
 use std::mem::{ManuallyDrop, transmute};
 use std::ptr;
+use std::sync::Arc;
 
 use verbs_core::provider::{
     Anchor, AnyOperand, AnyOrder, Request, Span, Staged, WorkQueue, off_runtime, raw_id,
@@ -21,10 +23,10 @@ pub(crate) use work::{Limits, To, Work};
 
 use crate::call::{failure, status};
 use crate::queue::{Endpoint, Handle};
-use crate::{
-    CompletionQueueHandle, ConnectionId, Error, ErrorKind, Operation, Refused, Result, sys,
-};
+use crate::target::ImportedJetty;
+use crate::{CompletionQueueHandle, ConnectionId, Error, ErrorKind, Refused, Result, sys};
 use chain::Chain;
+use receives::Receives;
 
 type Wr = sys::urma_jfs_wr_t;
 type PostFn = unsafe extern "C" fn(*mut c_void, *mut Wr, *mut *mut Wr) -> sys::urma_status_t;
@@ -38,8 +40,13 @@ pub(crate) struct Sender {
     post: Option<PostFn>,
     handle: *mut c_void,
     queue: CompletionQueueHandle,
-    plain: *mut PlainSend,
+    /// The first is for the usual target, and the second for any other.
+    plain: *mut [PlainSend; 2],
+    /// The addresses of the usual target's import, and of the last other one that was sent to.
+    usual: usize,
+    other: usize,
     chain: Chain,
+    receives: Receives,
 }
 
 /// A signalled send of one piece. Only the target, the id and the piece change.
@@ -82,13 +89,14 @@ impl Sender {
                 Handle::Jfs(raw) => (transmute(functions.urma_post_jfs_wr), raw.get().cast()),
             }
         };
-        let plain = Box::into_raw(Box::<PlainSend>::default());
-        // SAFETY: it was just allocated.
-        unsafe {
-            let request = &raw mut (*plain).request;
-            ((*request).opcode, (*request).flag) = (sys::URMA_OPC_SEND, SendOptions::new().flag);
-            (*request).op.send.src = sys::urma_sg_t { sge: &raw mut (*plain).piece, num_sge: 1 };
-        }
+        let plain = Box::into_raw(Box::<[PlainSend; 2]>::default());
+        // SAFETY: they were just allocated.
+        (0..2).for_each(|index| unsafe {
+            let request = &mut (*plain)[index].request;
+            (request.opcode, request.flag) = (sys::URMA_OPC_SEND, SendOptions::new().flag);
+            request.op.send.src.num_sge = 1;
+            (*plain)[index].request.op.send.src.sge = &raw mut (*plain)[index].piece;
+        });
         Self {
             chain: Chain::new(requests.config().max_pieces),
             requests: ManuallyDrop::new(requests),
@@ -98,6 +106,45 @@ impl Sender {
             post,
             handle,
             plain,
+            usual: 0,
+            other: 0,
+            receives: Receives::default(),
+        }
+    }
+
+    pub fn bind(&mut self, peer: Arc<ImportedJetty>) {
+        self.make_usual(&peer);
+        self.endpoint.bound = Some(peer);
+    }
+
+    /// No request may depend on the queue keeping its present usual target.
+    fn make_usual(&mut self, import: &Arc<ImportedJetty>) {
+        // SAFETY: the sender owns the plain sends.
+        unsafe { (*self.plain)[0].request.tjetty = import.raw.get() };
+        self.usual = Arc::as_ptr(import).addr();
+        self.chain.forget_plain_sends();
+        self.endpoint.usual = Some(import.clone());
+    }
+
+    #[inline(always)]
+    fn is_usual(&self, to: To) -> bool {
+        match to {
+            To::Target(import, connection) => {
+                (Arc::as_ptr(import).addr() ^ self.usual) as u64 | connection.to_bits() == 0
+            }
+            To::Bound => true,
+        }
+    }
+
+    /// Makes a target the usual one if it comes twice in a row, and the last is free to go.
+    #[inline(always)]
+    fn note_other(&mut self, to: To) {
+        if let To::Target(import, ConnectionId::NONE) = to
+            && std::mem::replace(&mut self.other, Arc::as_ptr(import).addr()) == self.other
+            && import.domain == self.limits.domain
+            && (self.usual == 0 || self.in_flight() == 0)
+        {
+            self.make_usual(import);
         }
     }
 
@@ -178,20 +225,53 @@ impl Sender {
     /// A signalled send, which is fastest for one buffer.
     #[inline(always)]
     pub fn send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<(), Refused<P>> {
-        let staged = match self.stage_send(to, source, tag) {
-            Ok(staged) => staged,
-            Err(source) => return self.send_slowly(to, source, tag),
-        };
-        // SAFETY: the sender owns the plain send. Such a request has one piece, and was just staged.
-        unsafe {
-            (*self.plain).request.tjetty = self.target(to);
-            (*self.plain).request.user_ctx = staged.id;
-            update_piece(&staged, &raw mut (*self.plain).piece);
-            self.ring_one(self.plain.cast(), staged.id)
+        if !self.is_usual(to) {
+            return self.send_to_other(to, source, tag);
+        }
+        match self.requests.stage_plain(source, &mut self.limits.plain_send(tag)) {
+            // SAFETY: it was just staged.
+            Ok(staged) => unsafe { self.ring_plain(0, &staged) },
+            Err(source) => self.send_slowly(to, source, tag),
         }
     }
 
-    /// The fast path of a signalled send.
+    #[inline(never)]
+    fn send_to_other<P: AnyOperand>(
+        &mut self,
+        to: To,
+        source: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        self.note_other(to);
+        match self.stage_send(to, source, tag) {
+            // SAFETY: the sender owns the plain sends, and it was just staged.
+            Ok(staged) => unsafe {
+                (*self.plain)[1].request.tjetty = self.target(to);
+                self.ring_plain(1, &staged)
+            },
+            Err(source) => self.send_slowly(to, source, tag),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `staged` must be a plain send, staged last, to the target that this plain send has.
+    #[inline(always)]
+    unsafe fn ring_plain<P: AnyOperand>(
+        &mut self,
+        which: usize,
+        staged: &Staged,
+    ) -> Result<(), Refused<P>> {
+        // SAFETY: the sender owns the plain sends, and the rest is passed on from the caller.
+        unsafe {
+            let plain = &raw mut (*self.plain)[which];
+            (*plain).request.user_ctx = staged.id;
+            update_piece(staged, &raw mut (*plain).piece);
+            self.ring_one(plain.cast(), staged.id)
+        }
+    }
+
+    /// Stages a plain send that keeps its own target.
     #[inline(always)]
     fn stage_send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<Staged, P> {
         let (anchor, connection) = match to {
@@ -199,13 +279,9 @@ impl Sender {
             To::Target(import, connection) => (Some(import.clone() as Anchor), connection),
             To::Bound => (None, ConnectionId::NONE),
         };
-        // Any drop in place would take its address, and so keep it out of registers.
-        let mut request = ManuallyDrop::new(Request {
-            max_len: self.limits.send,
-            connection,
-            keep: [anchor, None],
-            ..*ManuallyDrop::new(Request::new(Operation::Send, tag))
-        });
+        let mut request = self.limits.plain_send(tag);
+        request.connection = connection;
+        std::mem::forget(std::mem::replace(&mut request.keep[0], anchor));
         let staged = self.requests.stage_plain(source, &mut request);
         if staged.is_err() {
             drop(request.keep[0].take());

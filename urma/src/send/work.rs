@@ -1,5 +1,6 @@
 //! A request before it is staged, and the checks that the driver leaves out.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use verbs_core::provider::{Anchor, DomainId, Request};
@@ -43,6 +44,7 @@ pub(crate) struct Limits {
     compare_swap: u32,
     fetch_add: u32,
     immediate: u64,
+    pub is_bonding: bool,
     is_datagram: bool,
     is_multipath: bool,
 }
@@ -64,9 +66,18 @@ impl Limits {
             compare_swap: device.max_compare_swap_size(),
             fetch_add: device.max_fetch_add_size().min(8),
             immediate: context.max_immediate(),
+            is_bonding: context.is_bonding(),
             is_datagram: mode == TransportMode::Um,
             is_multipath: context.0.is_multipath,
         }
+    }
+
+    /// A signalled send. Any drop in place would take its address, and so keep it out of registers.
+    #[inline(always)]
+    pub fn plain_send(&self, tag: u64) -> ManuallyDrop<Request> {
+        let mut request = ManuallyDrop::new(Request::new(Operation::Send, tag));
+        request.max_len = self.send;
+        request
     }
 
     /// Checks everything but the payload, and says what the ledger must check of that.

@@ -1,5 +1,5 @@
 //! Hazards that other RDMA libraries have had. Those that do not compile here are in `../ui`, and
-//! some have a test beside their subject: empty batches in `messages`, failed polls in `failures`,
+//! some have a test beside their subject: empty batches in `batches`, failed polls in `failures`,
 //! reused keys in `memory`, and reused numbers in `sharing`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,5 +1,6 @@
 //! The safe crate on the mock, tested as a user would use it.
 
+mod batches;
 mod bonding;
 mod checker;
 mod compile_fail;

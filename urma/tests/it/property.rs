@@ -57,7 +57,7 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         18 => (operations, 0..JETTIES, 0..=4096_usize, any::<bool>())
             .prop_map(|(operation, to, len, signalled)| Action::Post { operation, to, len, signalled }),
-        2 => (0..4_usize, any::<bool>()).prop_map(|(len, submit)| Action::Batch { len, submit }),
+        2 => (0..6_usize, any::<bool>()).prop_map(|(len, submit)| Action::Batch { len, submit }),
         8 => (0..6_usize).prop_map(|most| Action::Poll { most }),
         2 => select(faults).prop_map(Action::Inject),
         4 => select(vec![Action::Advance, Action::Advance, Action::Arm, Action::Revoke]),
@@ -89,6 +89,7 @@ struct Side {
     shared: ReceiveQueue,
     memory: ExposedMemory,
     host: Host,
+    last_target: Option<(JettyDescriptor, Target)>,
     owed: Owed,
     last_tag: u64,
     /// Zeroed when it was revoked, and never to be touched again.
@@ -104,6 +105,7 @@ impl Side {
             shared: ReceiveQueue::new(&host.cq, 6).unwrap(),
             memory: ExposedMemory::new(&host.context, 4096, Access::REMOTE_ATOMIC).unwrap(),
             host,
+            last_target: None,
             owed: Owed::default(),
             last_tag: 0,
             revoked: Vec::new(),
@@ -122,9 +124,14 @@ impl Side {
         )
     }
 
-    /// A fresh import, which the request alone will keep. It fails across a partition.
-    fn target(&self, other: &Self, index: usize) -> Option<Target> {
-        self.host.context.import_target(&other.jetties[index].0.descriptor().unwrap()).ok()
+    /// The last import again, or a fresh one, which fails across a partition.
+    fn target(&mut self, other: &Self, index: usize) -> Option<Target> {
+        let descriptor = other.jetties[index].0.descriptor().unwrap();
+        if self.last_target.as_ref().is_none_or(|(known, _)| *known != descriptor) {
+            let target = self.host.context.import_target(&descriptor).ok();
+            self.last_target = target.map(|target| (descriptor, target));
+        }
+        self.last_target.as_ref().map(|(_, target)| target.clone())
     }
 
     fn post(
@@ -151,6 +158,7 @@ impl Side {
         let ((jetty, shares), address, tag) =
             (&mut self.jetties[from], buffer.as_ptr().addr(), self.last_tag);
         let posted = match operation {
+            Operation::Send if len % 4 > 0 => jetty.post_send(&target, buffer, tag),
             Operation::Send => jetty.post_send_with(&target, buffer, tag, options),
             Operation::Write => jetty.post_write_with(&target, buffer, remote, tag, options),
             Operation::Read => jetty.post_read_with(&target, buffer, remote, tag, options),
@@ -167,8 +175,8 @@ impl Side {
 
     fn batch(&mut self, other: &Self, from: usize, len: usize, submit: bool) {
         let targets: Vec<_> =
-            (0..len).filter_map(|index| self.target(other, index % JETTIES)).collect();
-        let (jetty, _) = &mut self.jetties[from];
+            (0..len).filter_map(|index| self.target(other, index / 3 % JETTIES)).collect();
+        let (jetty, shares) = &mut self.jetties[from];
         let (id, mut staged) = (jetty.id(), BTreeMap::new());
         let mut batch = jetty.batch();
         for (target, buffer) in
@@ -176,7 +184,14 @@ impl Side {
         {
             self.last_tag += 1;
             let entry = (self.last_tag, (buffer.as_ptr().addr(), Some(id)));
-            staged.extend(batch.post_send(&target, buffer, entry.0).ok().map(|()| entry));
+            let (added, entry) = match entry.0 % 3 {
+                0 => (
+                    batch.post_recv(buffer, entry.0),
+                    (entry.0, (entry.1.0, entry.1.1.filter(|_| !*shares))),
+                ),
+                _ => (batch.post_send(&target, buffer, entry.0), entry),
+            };
+            staged.extend(added.ok().map(|()| entry));
         }
         if submit {
             for (tag, _) in batch.submit().err().and_then(Refused::into_inner).unwrap_or_default() {

@@ -172,7 +172,10 @@ fn a_failed_deletion_leaks_what_the_device_may_use_with_its_parents() {
     assert!(a.take(5).iter().all(|it| it.operation() == Operation::Send));
     assert_eq!(a.pool.available(), BUFFERS - 2);
     drop((receiver, target, a, b));
-    assert_eq!(leaked(&fabric), ["context", "jetty", "jfc", "jfce", "jfr", "segment", "token_id"]);
+    assert_eq!(
+        leaked(&fabric),
+        ["context", "jetty", "jfc", "jfce", "jfr", "segment", "target_jetty", "token_id"]
+    );
 }
 
 #[test]

@@ -103,17 +103,17 @@ impl<R: Record> Clerk<R> {
             let slot = finder.plain_slot(id)?;
             let (header, lane, tag) = ((*slot).buffer, (*slot).lane, (*slot).tag);
             let owner = (*lane).owner;
-            let mut connection = match Self::IN_ORDER {
-                true => owner,
-                false if record.peer().is_some() => record.peer()?,
-                false if (*lane).routed => match record.connection() {
-                    Some(connection) => connection,
-                    None => self.routes.get(record.number()?)?.connection,
-                },
-                false => owner,
-            };
             let header = NonNull::new_unchecked(header);
             if id & RECEIVE != 0 {
+                let connection = match Self::IN_ORDER {
+                    true => owner,
+                    false if record.peer().is_some() => record.peer()?,
+                    false if (*lane).routed => match record.connection() {
+                        Some(connection) => connection,
+                        None => self.routes.get(record.number()?)?.connection,
+                    },
+                    false => owner,
+                };
                 let len = fill(header.as_ptr(), record)?;
                 if !Self::IN_ORDER {
                     (*lane).retired.add_one();
@@ -130,11 +130,16 @@ impl<R: Record> Clerk<R> {
             if R::ALWAYS_HAS_ID {
                 has_succeeded(record)?;
             }
+            // Only receives are routed.
+            let mut connection = owner;
             if Self::IN_ORDER {
+                Slot::free(slot, id);
+            } else if !Slot::has_extras(slot) {
+                (*lane).retired.add_one();
                 Slot::free(slot, id);
             } else {
                 let (peer, first, second) = Slot::take_extras(slot);
-                if peer != ConnectionId::NONE && !(*lane).routed {
+                if peer != ConnectionId::NONE {
                     connection = peer;
                 }
                 (*lane).retired.add_one();

@@ -29,7 +29,7 @@ pub struct QueueConfig {
     pub owner: ConnectionId,
     /// A record proves that all earlier requests are done, so requests may go unsignalled.
     pub ordered: bool,
-    /// Its completions take their connection from the route of the record's number, or have none.
+    /// A receive queue whose completions take their connection from the route of the record's number, or have none.
     pub routed: bool,
 }
 
@@ -50,7 +50,7 @@ pub struct WorkQueue<D> {
     /// `AnyOrder` only: the queue is full when `posted` reaches `limit` and no more have retired.
     posted: u64,
     limit: u64,
-    /// Set in every id.
+    /// Set in every receive's id.
     flags: u64,
     /// The last request if it was unsignalled, and how many in a row were.
     previous: u64,
@@ -285,7 +285,9 @@ impl<D: Discipline> WorkQueue<D> {
     ) -> u64 {
         let mut id = next_id(state, request.operation, general);
         if !D::IN_ORDER {
-            id |= self.flags;
+            if request.operation == Operation::Receive {
+                id |= self.flags;
+            }
             self.posted += 1;
         }
         // SAFETY: passed on from the caller.

@@ -56,8 +56,8 @@ pub trait Record: Send + Sync + Sized + 'static {
     /// Whether an unsignalled request always gets a record when it fails. If not, it counts as a
     /// success only while nothing on its queue has failed.
     const REPORTS_EVERY_FAILURE: bool;
-    /// Whether [`id`](Self::id) may be read before [`class`](Self::class): it has no markers and
-    /// nothing unsolicited.
+    /// Whether [`id`](Self::id) may be read before [`class`](Self::class): it is initialised even in
+    /// a record that names no request.
     const ALWAYS_HAS_ID: bool = false;
 
     /// A record for the device to overwrite. It must name no request.
@@ -94,7 +94,7 @@ pub trait Record: Send + Sync + Sized + 'static {
         None
     }
 
-    /// A connection that overrules the queue's and the route's, even if the queue is not routed.
+    /// For a receive, a connection that overrules the queue's and the route's, even if the queue is not routed.
     #[inline(always)]
     fn peer(&self) -> Option<ConnectionId> {
         None

@@ -140,6 +140,17 @@ impl Slot {
         }
     }
 
+    /// Whether a request has a connection or an anchor.
+    ///
+    /// # Safety
+    ///
+    /// The slot must be busy, and the caller's alone.
+    #[inline(always)]
+    pub unsafe fn has_extras(slot: *mut Self) -> bool {
+        // SAFETY: passed on from the caller.
+        unsafe { !matches!((*slot).keep, [None, None]) || (*slot).peer != ConnectionId::NONE }
+    }
+
     /// Moves a request's connection and anchors out.
     ///
     /// # Safety

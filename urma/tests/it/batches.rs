@@ -1,0 +1,156 @@
+//! Batches, and the target that a queue usually sends to.
+
+use rdma_mock::{Fabric, Fault, Profile};
+use urma::{ContextOptions, ErrorKind, Operation, Payload, ReceiveQueue, SendOptions, SendQueue};
+
+use crate::support::*;
+
+#[test]
+fn a_batch_rings_once_and_an_empty_one_never() {
+    let fabric = Fabric::new();
+    let mut pair = Pair::new(&fabric);
+    let mut receives = pair.receiver.batch();
+    receives.post_recvs((0..3).map(|tag| (pair.b.empty(), tag))).unwrap();
+    receives.submit().unwrap();
+    pair.sender.batch().submit().unwrap();
+    let mut batch = pair.sender.batch();
+    batch.post_sends(&pair.target, (0..3).map(|tag| (pair.a.holding(b"one"), tag))).unwrap();
+    batch.submit().unwrap();
+    assert_eq!(
+        ["urma_post_jfr_wr", "urma_post_jetty_send_wr"].map(|it| fabric.counters().calls(it)),
+        [1, 1]
+    );
+    assert_eq!(tags(&pair.a.take(3)), [0, 1, 2]);
+}
+
+#[test]
+fn a_refused_batch_gives_back_exactly_what_was_not_posted() {
+    for profile in [Profile::Udma, Profile::UrmaBonding] {
+        let fabric = with_profile(profile).build();
+        let mut pair = Pair::new(&fabric);
+        (0..4).for_each(|tag| pair.offer(tag));
+        fabric.inject(Fault::refuse_posts().nth(3));
+        let mut batch = pair.sender.batch();
+        (0..4).for_each(|tag| batch.post_send(&pair.target, pair.a.holding(b"one"), tag).unwrap());
+        let unposted = batch.submit().unwrap_err().into_inner().unwrap();
+        assert_eq!(unposted.iter().map(|(tag, _)| *tag).collect::<Vec<_>>(), [2, 3]);
+        assert_eq!((tags(&pair.a.ready()), pair.b.ready().len()), (vec![0, 1], 2));
+    }
+}
+
+#[test]
+fn a_dropped_batch_posts_nothing() {
+    let fabric = Fabric::new();
+    let mut pair = Pair::new(&fabric);
+    let mut batch = pair.sender.batch();
+    batch.post_send(&pair.target, pair.a.empty(), 0).unwrap();
+    batch.post_recv(pair.a.empty(), 1).unwrap();
+    batch.post_recv(vec![Payload::from(pair.a.empty())], 2).unwrap();
+    assert_eq!(batch.len(), 3);
+    drop(batch);
+    assert!(pair.a.has_every_buffer() && fabric.counters().sends_posted == 0);
+    pair.exchange();
+}
+
+#[test]
+fn receives_keep_their_order_and_stop_at_the_depth_on_every_kind_of_queue() {
+    for (profile, shares) in
+        [(Profile::Udma, false), (Profile::Udma, true), (Profile::UrmaBonding, false)]
+    {
+        let fabric = with_profile(profile).build();
+        let mut pair = Pair::new(&fabric);
+        let shared = shares.then(|| ReceiveQueue::new(&pair.b.cq, 4).unwrap());
+        let mut jetty = shared
+            .iter()
+            .fold(pair.b.builder().recv_depth(4), |it, queue| it.receive_queue(queue))
+            .build()
+            .unwrap();
+        pair.target = pair.a.import(&jetty.descriptor().unwrap());
+        for list_at in [1, 9, 9] {
+            let sink = |tag| match pair.b.empty() {
+                buffer if tag == list_at => (Payload::List(vec![buffer.into()]), tag),
+                buffer => (buffer.into(), tag),
+            };
+            let (mut batch, mut sinks) = (jetty.batch(), (0..6).map(sink));
+            let refused = batch.post_recvs(&mut sinks).unwrap_err();
+            assert!(refused.kind() == ErrorKind::QueueFull && refused.into_inner().is_some());
+            assert_eq!(sinks.count(), 1);
+            batch.submit().unwrap();
+            (0..4).for_each(|tag| pair.send(b"one", tag));
+            assert_eq!((tags(&pair.b.take(4)), pair.a.take(4).len()), (vec![0, 1, 2, 3], 4));
+        }
+    }
+}
+
+#[test]
+fn receives_that_may_have_been_posted_are_held_and_the_sends_come_back() {
+    let fabric = Fabric::builder().fault(Fault::fail_call("urma_post_jfr_wr")).build();
+    let mut pair = Pair::new(&fabric);
+    let mut batch = pair.sender.batch();
+    batch.post_send(&pair.target, pair.a.empty(), 0).unwrap();
+    batch.post_recv(pair.a.empty(), 1).unwrap();
+    let unposted = batch.submit().unwrap_err().into_inner().unwrap();
+    assert!(matches!(unposted[..], [(0, Payload::Buffer(_))]));
+    assert_eq!(tags(&pair.sender.close([&mut pair.a.cq]).unwrap()), [1]);
+
+    let mut sends = SendQueue::builder(&pair.a.cq).build().unwrap();
+    assert_eq!(kind(sends.batch().post_recv((), 0)), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn a_reused_frame_keeps_nothing_of_another_target_or_kind_of_request() {
+    let fabric = Fabric::new();
+    let mut pair = Pair::with(&fabric, &ContextOptions::new(), |it| it);
+    let second = pair.b.builder().build().unwrap();
+    let targets = [pair.target.clone(), pair.a.import(&second.descriptor().unwrap())];
+    let mut receivers = [pair.receiver, second];
+    // A letter is a target, and a capital has an immediate.
+    for round in [
+        "aaaa", "aaaa", "aaaaaa", "aAaa", "aaaa", "abab", "bbbb", "bbbb", "bb", "baBb", "aaaa",
+        "aaaa",
+    ] {
+        let mut batch = pair.sender.batch();
+        for letter in round.bytes() {
+            let (index, buffer) =
+                (usize::from(letter.to_ascii_lowercase() - b'a'), pair.a.holding(&[letter]));
+            receivers[index].post_recv(pair.b.empty(), index as u64).unwrap();
+            match letter.is_ascii_uppercase() {
+                true => batch.post_send_with(
+                    &targets[index],
+                    buffer,
+                    0,
+                    &SendOptions::new().immediate(1),
+                ),
+                false => batch.post_send(&targets[index], buffer, 0),
+            }
+            .unwrap();
+        }
+        batch.submit().unwrap();
+        assert!(pair.a.take(round.len()).iter().all(|it| it.operation() == Operation::Send));
+        for (message, letter) in pair.b.take(round.len()).iter().zip(round.bytes()) {
+            assert_eq!(
+                (bytes(message), message.tag()),
+                (&[letter][..], u64::from(letter.to_ascii_lowercase() - b'a'))
+            );
+            assert_eq!(message.immediate().is_some(), letter.is_ascii_uppercase());
+        }
+    }
+}
+
+#[test]
+fn the_usual_target_is_replaced_only_when_none_of_its_sends_is_in_flight() {
+    let fabric = Fabric::new();
+    let Pair { mut sender, mut receiver, target, mut a, b } = Pair::new(&fabric);
+    let successor = a.import(&receiver.descriptor().unwrap());
+    let unimported = || fabric.counters().calls("urma_unimport_jetty");
+    (0..3).for_each(|tag| sender.post_send(&target, a.empty(), tag).unwrap());
+    drop(target);
+    (3..6).for_each(|tag| sender.post_send(&successor, a.empty(), tag).unwrap());
+    (0..7).for_each(|tag| receiver.post_recv(b.empty(), tag).unwrap());
+    assert_eq!((a.take(6).len(), unimported()), (6, 0));
+    sender.post_send(&successor, a.empty(), 6).unwrap();
+    drop(successor);
+    assert_eq!((a.success().tag(), unimported()), (6, 1));
+    sender.close([&mut a.cq]).unwrap();
+    assert_eq!(unimported(), 2);
+}
