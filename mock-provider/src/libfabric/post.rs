@@ -230,8 +230,12 @@ impl Call {
             && is_reported
             && !endpoint.skips_handshake
             && !endpoint.acquainted.contains(&self.peer);
+        // An idle queue to a peer that has answered has no cause to refuse, and programs rely on that.
+        let may_refuse = state.is_hostile()
+            && (state.queues[endpoint.queue].unfinished() > 0
+                || !endpoint.acquainted.contains(&self.peer));
         if (awaits_handshake && endpoint.awaiting_handshake >= HANDSHAKE_QUEUE)
-            || state.hostile_chance(16)
+            || (may_refuse && state.hostile_chance(8))
         {
             return Err(FI_EAGAIN);
         }
