@@ -20,6 +20,13 @@ fn softroce_network() -> Network<()> {
 }
 
 on_the_mock!(Verbs, mocked);
+tests!(
+    quiet,
+    Verbs,
+    [],
+    mocked(Mock::builder().watch_buffers(false)),
+    [warm_requests_allocate_nothing]
+);
 on_any_device!(softroce, Verbs, [ignore = "needs Soft-RoCE"], softroce_network());
 
 /// Runs this file's scenarios on the mock and on Soft-RoCE.
