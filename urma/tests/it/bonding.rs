@@ -106,13 +106,7 @@ fn bytes_that_last_only_for_the_call_are_refused_where_a_path_may_be_retried() {
 #[test]
 fn a_poll_that_returns_early_does_not_make_teardown_lose_messages() {
     let fabric = with_profile(Profile::UrmaBonding).build();
-    let mut pair = Pair::with(&fabric, &balanced(), |it| it);
-    for tag in 0..16 {
-        pair.offer(tag);
-        pair.send(b"unread", tag);
-    }
-    let closed = pair.receiver.close([&mut pair.b.cq]).unwrap();
-    assert_eq!(closed.iter().filter(|it| it.is_ok()).count(), 16);
+    assert_eq!(messages_surviving_teardown(Pair::with(&fabric, &balanced(), |it| it)), 16);
 }
 
 #[test]

@@ -158,7 +158,7 @@ impl Side {
         let ((jetty, shares), address, tag) =
             (&mut self.jetties[from], buffer.as_ptr().addr(), self.last_tag);
         let posted = match operation {
-            Operation::Send if len % 4 > 0 => jetty.post_send(&target, buffer, tag),
+            Operation::Send if !len.is_multiple_of(4) => jetty.post_send(&target, buffer, tag),
             Operation::Send => jetty.post_send_with(&target, buffer, tag, options),
             Operation::Write => jetty.post_write_with(&target, buffer, remote, tag, options),
             Operation::Read => jetty.post_read_with(&target, buffer, remote, tag, options),

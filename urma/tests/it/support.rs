@@ -155,6 +155,20 @@ impl Pair {
     }
 }
 
+/// Drops a jetty that has sixteen unread messages, and finishes its send side before it reads them.
+pub fn messages_surviving_teardown(mut pair: Pair) -> usize {
+    let mut receives = CompletionQueue::new(&pair.b.context, 16).unwrap();
+    let mut jetty = pair.b.builder().recv_completion_queue(&receives).build().unwrap();
+    pair.target = pair.a.import(&jetty.descriptor().unwrap());
+    for tag in 0..16 {
+        jetty.post_recv(pair.b.empty(), tag).unwrap();
+        pair.send(b"unread", tag);
+    }
+    pair.a.take(16);
+    drop((jetty, pair.b.cq));
+    (0..16).filter(|_| receives.wait_one(PATIENCE).unwrap().is_ok()).count()
+}
+
 /// Two RC jetties that are bound to each other.
 pub fn bound(a: &Host, b: &Host) -> [Jetty<Rc>; 2] {
     let [one, other] = [a, b].map(|host| host.builder().build_rc().unwrap());

@@ -94,17 +94,7 @@ fn a_marker_is_not_taken_for_the_request_whose_id_it_still_shows() {
 
 #[test]
 fn unread_messages_are_read_before_deletion_purges_them() {
-    everywhere(|fabric| {
-        let mut pair = Pair::new(fabric);
-        let mut receives = CompletionQueue::new(&pair.b.context, 16).unwrap();
-        let mut jetty = pair.b.builder().recv_completion_queue(&receives).build().unwrap();
-        let target = pair.a.import(&jetty.descriptor().unwrap());
-        jetty.post_recv(pair.b.empty(), 0).unwrap();
-        pair.sender.post_send(&target, pair.a.holding(b"unread"), 0).unwrap();
-        drop(pair.a.success());
-        let closed = jetty.close([&mut pair.b.cq, &mut receives]).unwrap();
-        assert!(matches!(&closed[..], [message] if message.is_ok() && bytes(message) == b"unread"));
-    });
+    everywhere(|fabric| assert_eq!(messages_surviving_teardown(Pair::new(fabric)), 16));
 }
 
 #[test]
