@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::slot::{Contents, FLAGS, Slot, is_busy, slot_index};
+use super::slot::{Contents, Slot, is_busy, slot_index};
 use super::{QueueConfig, Room};
 use crate::ConnectionId;
 use crate::util::lock;
@@ -90,7 +90,7 @@ impl Ring {
             unsafe {
                 if recycled.is_none() {
                     desk.fresh += 1;
-                    (*slot).state.store(offset | FLAGS, Ordering::Relaxed);
+                    (*slot).state.store(room.book.table.unused_state(offset), Ordering::Relaxed);
                     (*slot).peer = ConnectionId::NONE;
                     (&raw mut (*slot).keep).write([None, None]);
                 }

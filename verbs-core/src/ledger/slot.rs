@@ -206,6 +206,8 @@ impl Slot {
 /// A power of two of slots, in pages that cost nothing until they are used.
 pub(super) struct Table {
     pages: Pages,
+    /// Far from every other table's, so that a stale record which is routed here names no request.
+    first_generation: u64,
 }
 
 /// Finds slots in a [`Table`], which must outlive it.
@@ -223,11 +225,21 @@ unsafe impl Sync for Finder {}
 
 impl Table {
     pub fn new(slots: usize) -> Result<Self> {
-        let table = Self { pages: Pages::new(slots.next_power_of_two() * size_of::<Slot>())? };
+        /// 2³⁴ over the golden ratio, whose multiples spread evenly.
+        const STRIDE: u64 = 0x2_78dd_e6e5 * GENERATION;
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+
+        let pages = Pages::new(slots.next_power_of_two() * size_of::<Slot>())?;
+        let table = Self { pages, first_generation: NEXT.fetch_add(STRIDE, Ordering::Relaxed) };
         // An unused slot's state is zero, which is also an id that leads to the first slot.
         // SAFETY: the table is new.
         unsafe { Slot::free(table.finder().base, NO_ID) };
         Ok(table)
+    }
+
+    /// The first state of the slot at `offset`.
+    pub fn unused_state(&self, offset: u64) -> u64 {
+        self.first_generation | offset | FLAGS
     }
 
     pub fn len(&self) -> usize {

@@ -404,6 +404,23 @@ fn a_shared_queue_serves_two_pollers_and_never_misroutes_a_reused_number() {
     assert_eq!((Arc::strong_count(&shared), retire(queue).len()), (1, 1));
 }
 
+/// A failed read can pass for a drained queue, and so let a number go while its records remain.
+#[test]
+fn a_record_that_outlives_its_route_frees_nothing_of_another_shared_queue() {
+    let mut rig = Rig::<InOrder>::new(2, 1);
+    let [(stale, _, first), (_, shared, second)] = [(); 2].map(|()| {
+        let (slots, mut queue) = SharedSlots::new(rig.config).unwrap();
+        let shared = Arc::new(Shared(slots, AtomicUsize::new(0)));
+        let id = rig.post(&mut queue, receive(0)).unwrap().id;
+        (id, shared, queue)
+    });
+    let route = rig.poller.ledger().open_route(5, rig.config.owner, Some(shared)).unwrap();
+    rig.record(Class::Succeeded, stale, 4, 5);
+    assert_eq!((rig.outcomes(), second.in_flight()), (vec![], 1));
+    drop((route, rig));
+    assert_eq!([first, second].map(|queue| retire(queue).len()), [1, 1]);
+}
+
 #[test]
 fn posting_and_polling_on_two_threads_loses_nothing() {
     fn check<D: Discipline>() {
