@@ -65,7 +65,11 @@ impl Alarm {
     }
 
     fn take_rousing(&self) -> bool {
-        self.0.was_roused.load(Ordering::Relaxed) && self.0.was_roused.swap(false, Ordering::AcqRel)
+        self.0.was_roused.load(Ordering::Relaxed) && {
+            // The lock shows this thread all that came before the rousing.
+            let _held = lock(&self.0.waker);
+            self.0.was_roused.swap(false, Ordering::Relaxed)
+        }
     }
 
     /// Gives `false` if it has been roused meanwhile.
@@ -227,7 +231,9 @@ impl<Q: Pollable> AsyncCompletionQueue<Q> {
             return Poll::Ready(Ok(Next::Retry));
         }
         if self.alarm.take_rousing() {
+            // Its cause may have come after the caller last looked.
             (self.idle_since, self.is_armed) = (None, false);
+            return yield_now(cx);
         }
         let idle = now - *self.idle_since.get_or_insert(now);
         if idle < self.polling.spin {
