@@ -28,6 +28,7 @@ cases! {
     post_beside_a_batch,
     read_a_lent_buffer,
     read_a_posted_buffer,
+    read_into_a_frozen_buffer,
     read_on_uc,
     receive_into_a_frozen_buffer,
     register_foreign_memory_safely,

@@ -6,6 +6,7 @@ mod efa;
 mod migrating;
 mod rdma_cm;
 mod readme;
+mod safety;
 mod samples;
 mod testing;
 mod transport;

@@ -141,6 +141,25 @@ fn a_panic_among_completions_loses_none_of_the_rest() {
 }
 
 #[test]
+fn a_forgotten_poll_frees_nothing_twice() {
+    let fabric = Fabric::new();
+    let mut pair = Pair::new(&fabric);
+    for tag in 0..3 {
+        pair.offer(tag);
+        pair.send(b"one", tag);
+    }
+    let mut completions = pair.a.cq.poll().unwrap();
+    assert_eq!(completions.next().unwrap().tag(), 0);
+    std::mem::forget(completions);
+    let later = pair.sender.close([&mut pair.a.cq]).unwrap();
+    let mut rest = [tags(&later), tags(&pair.a.ready())].concat();
+    rest.sort();
+    assert_eq!(rest, [1, 2]);
+    drop(later);
+    assert!(pair.a.has_every_buffer());
+}
+
+#[test]
 fn a_poll_error_during_close_frees_nothing_early() {
     let fabric = Fabric::new();
     let mut pair = Pair::new(&fabric);

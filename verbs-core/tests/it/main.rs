@@ -32,6 +32,7 @@ macro_rules! on_any_device {
                 cancelled_receives_lose_nothing_and_do_not_pile_up,
                 closing_gives_unread_messages_and_unused_receives,
                 dropping_releases_posted_receives,
+                a_copy_that_races_with_a_write_sees_only_written_bytes,
                 a_flood_starves_no_other_task,
                 an_idle_queue_is_seldom_polled,
                 waits_end_when_the_drivers_runtime_does,
@@ -62,6 +63,7 @@ macro_rules! on_the_mock {
     };
 }
 
+mod memory;
 mod on_efa;
 mod on_urma;
 mod on_verbs;

@@ -123,6 +123,27 @@ pub fn dropping_releases_posted_receives<E: End>(network: &Network<E::Kind>) {
     });
 }
 
+pub fn a_copy_that_races_with_a_write_sees_only_written_bytes<E: End>(network: &Network<E::Kind>) {
+    run(async {
+        let (a, b) = E::pair(network, Polling::default()).await;
+        let range = b.memory().exposed.range(..).unwrap();
+        let reader = unblock(move || {
+            let mut seen = [0; SIZE];
+            while seen != [255; SIZE] {
+                range.read_at(0, &mut seen).unwrap();
+                assert!(seen.iter().all(|byte| byte % 15 == 0));
+                std::thread::yield_now();
+            }
+        });
+        let writer = async {
+            for byte in (0..=255).step_by(15) {
+                a.write(a.pool().take_copy(&[byte; SIZE]).unwrap()).await.unwrap();
+            }
+        };
+        let _ = tokio::join!(reader, writer);
+    });
+}
+
 pub fn a_flood_starves_no_other_task<E: End>(network: &Network<E::Kind>) {
     run(async {
         let (a, _b) = E::pair(network, Polling::busy()).await;

@@ -1,0 +1,28 @@
+//! The page's tables must name tests that exist, each in the crate of its column.
+
+use std::fs;
+use std::path::Path;
+
+use crate::samples::files;
+
+#[test]
+fn every_cited_test_exists() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+    let page = fs::read_to_string(root.join("docs/safety.md")).unwrap();
+    let rows = page.lines().map(|line| line.split('|').skip(2).collect::<Vec<_>>());
+    let rows: Vec<_> = rows.filter(|cells| cells.len() == 5).collect();
+    assert!(rows.len() > 26);
+
+    let mut missing = Vec::new();
+    for (column, folder) in ["verbs-core", "ibverbs", "urma", "efa"].into_iter().enumerate() {
+        let sources = files(&root.join(folder), "rs");
+        let code: String = sources.iter().map(|path| fs::read_to_string(path).unwrap()).collect();
+        let exists = |name: &str| {
+            root.join(format!("{folder}/tests/ui/{name}.stderr")).exists()
+                || ['(', '<'].iter().any(|next| code.contains(&format!("fn {name}{next}")))
+        };
+        let names = rows.iter().flat_map(|cells| cells[column].split('`').skip(1).step_by(2));
+        missing.extend(names.filter(|name| !exists(name)).map(|name| (folder, name)));
+    }
+    assert!(missing.is_empty(), "{missing:#?}");
+}

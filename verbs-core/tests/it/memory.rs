@@ -1,0 +1,109 @@
+//! The bounds and the ownership of memory, which all fabrics share.
+
+use std::ops::Bound;
+
+use verbs_core::{Domain, Pages};
+
+use crate::support::*;
+
+fn on_each_fabric(test: impl Fn(&dyn Domain)) {
+    let mock = Mock::new();
+    let context = ibverbs::Device::first_in(&mock.verbs()).unwrap().open().unwrap();
+    test(&ibverbs::ProtectionDomain::new(&context).unwrap());
+    test(&urma::Device::first_in(&mock.urma()).unwrap().open().unwrap());
+    test(&efa::Discovery::new().library(&mock.efa()).first().unwrap().open().unwrap());
+}
+
+fn pool(domain: &dyn Domain, count: usize) -> Pool {
+    Pool::builder(count, SIZE).register(&[domain]).unwrap()
+}
+
+fn expose(domain: &dyn Domain) -> ExposedMemory {
+    let pages = Pages::new(SIZE).unwrap();
+    ExposedMemory::register(&[domain], pages, Access::REMOTE_READ_WRITE).unwrap()
+}
+
+#[track_caller]
+fn is_out_of_range<T>(result: Result<T>) {
+    assert_eq!(result.err().map(|error| error.kind()), Some(ErrorKind::OutOfRange));
+}
+
+#[test]
+fn new_memory_is_zeroed_and_shares_no_page() {
+    on_each_fabric(|domain| {
+        let (first, second) = (expose(domain), expose(domain));
+        assert_eq!([first.address() % 4096, second.address() % 4096], [0, 0]);
+        assert_eq!(*first.revoke().unwrap(), [0; SIZE]);
+        let mut buffer = pool(domain, 1).take().unwrap();
+        buffer.set_len(SIZE).unwrap();
+        assert_eq!((buffer.as_ptr().addr() % 4096, &*buffer), (0, &[0; SIZE][..]));
+    });
+}
+
+#[test]
+fn no_offset_or_length_reaches_beyond_its_memory() {
+    on_each_fabric(|domain| {
+        let memory = expose(domain);
+        let part = memory.range(8..16).unwrap();
+        part.write_at(6, b"in").unwrap();
+        for offset in [7, 9, usize::MAX - 1, usize::MAX] {
+            is_out_of_range(part.write_at(offset, b"xx"));
+            is_out_of_range(part.read_at(offset, &mut [0; 2]));
+        }
+
+        let mut buffer = pool(domain, 2).take_copy(&[0; SIZE - 1]).unwrap();
+        assert!(buffer.extend_from_slice(b"xx").is_err());
+        assert!(buffer.set_len(SIZE + 1).is_err());
+        assert!(buffer.set_len((1 << 32) + 1).is_err());
+        let frozen = buffer.freeze().slice(8..16).unwrap();
+
+        let (from, after, to) = (Bound::Included, Bound::Excluded, Bound::Included);
+        for range in [
+            (from(0), to(8)),
+            (from(5), to(3)),
+            (from(0), to(usize::MAX)),
+            (after(usize::MAX), to(0)),
+        ] {
+            is_out_of_range(part.range(range));
+            is_out_of_range(frozen.slice(range));
+        }
+    });
+}
+
+#[test]
+fn a_size_that_overflows_is_refused() {
+    on_each_fabric(|domain| {
+        for (count, size) in [(usize::MAX, 2), (2, usize::MAX), (1 << 52, 4096), (1, 1 << 32)] {
+            assert!(Pool::builder(count, size).register(&[domain]).is_err(), "{count} x {size}");
+        }
+    });
+    for len in [0, usize::MAX, isize::MAX as usize] {
+        assert!(Pages::new(len).is_err());
+    }
+}
+
+#[test]
+fn a_frozen_buffer_thaws_only_for_its_last_share() {
+    on_each_fabric(|domain| {
+        let pool = pool(domain, 1);
+        let frozen = pool.take_copy(b"shared").unwrap().freeze();
+        let part = frozen.slice(2..).unwrap();
+        drop(frozen.try_into_buffer().unwrap_err());
+        assert_eq!(pool.available(), 0);
+        drop(pool);
+        assert_eq!(*part.try_into_buffer().unwrap(), *b"shared");
+    });
+}
+
+#[test]
+fn a_range_keeps_its_memory_from_being_revoked() {
+    on_each_fabric(|domain| {
+        let memory = expose(domain);
+        let range = memory.range(..1).unwrap();
+        let pending = memory.revoke().unwrap_err();
+        assert_eq!(pending.error().kind(), ErrorKind::Busy);
+        range.write_at(0, b"!").unwrap();
+        drop(range);
+        assert_eq!(pending.retry().unwrap()[0], b'!');
+    });
+}
