@@ -1,0 +1,83 @@
+//! Each keeps its first value, and its twin holds the difference from that.
+
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering;
+
+use crate::twins;
+
+macro_rules! atomic {
+    ($name:ident, $type:ty, $from_word:expr) => {
+        #[derive(Debug, Default)]
+        #[repr(transparent)]
+        pub struct $name($type);
+
+        impl $name {
+            pub const fn new(value: $type) -> Self {
+                Self(value)
+            }
+
+            fn decode(&self, difference: u64) -> $type {
+                ($from_word)(difference.wrapping_add(self.0 as u64))
+            }
+
+            fn encode(&self, value: $type) -> u64 {
+                (value as u64).wrapping_sub(self.0 as u64)
+            }
+
+            pub fn load(&self, order: Ordering) -> $type {
+                self.decode(twins::atomic(self).load(order))
+            }
+
+            pub fn store(&self, value: $type, order: Ordering) {
+                twins::atomic(self).store(self.encode(value), order);
+            }
+
+            pub fn swap(&self, value: $type, order: Ordering) -> $type {
+                self.decode(twins::atomic(self).swap(self.encode(value), order))
+            }
+        }
+
+        impl From<$type> for $name {
+            fn from(value: $type) -> Self {
+                Self(value)
+            }
+        }
+
+        impl Drop for $name {
+            fn drop(&mut self) {
+                twins::forget(self);
+            }
+        }
+    };
+    ($name:ident, $type:ty) => {
+        atomic!($name, $type, |word| word as $type);
+
+        impl $name {
+            pub fn fetch_add(&self, value: $type, order: Ordering) -> $type {
+                self.decode(twins::atomic(self).fetch_add(value as u64, order))
+            }
+
+            pub fn fetch_sub(&self, value: $type, order: Ordering) -> $type {
+                self.decode(twins::atomic(self).fetch_sub(value as u64, order))
+            }
+        }
+    };
+}
+
+atomic!(AtomicBool, bool, |word| word != 0);
+atomic!(AtomicU32, u32);
+atomic!(AtomicU64, u64);
+atomic!(AtomicUsize, usize);
+
+#[repr(transparent)]
+pub struct AtomicPtr<T>(AtomicUsize, PhantomData<fn(T) -> T>);
+
+impl<T> AtomicPtr<T> {
+    pub fn load(&self, order: Ordering) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0.load(order))
+    }
+
+    pub fn store(&self, pointer: *mut T, order: Ordering) {
+        self.0.store(pointer.expose_provenance(), order);
+    }
+}

@@ -1,0 +1,165 @@
+//! A device that is only a list of records, and cells that show a race.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+pub use verbs_core::provider::*;
+pub use verbs_core::*;
+
+pub fn spawn<T: Send + 'static>(
+    body: impl FnOnce() -> T + Send + 'static,
+) -> loom::thread::JoinHandle<T> {
+    loom::thread::Builder::new().stack_size(1 << 15).spawn(body).unwrap()
+}
+
+/// Stands for memory that loom cannot see. An access that races with a write fails the model.
+#[derive(Clone, Default)]
+pub struct Shadow(Arc<loom::cell::UnsafeCell<()>>);
+
+// SAFETY: it holds nothing.
+unsafe impl Send for Shadow {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Shadow {}
+
+impl Shadow {
+    pub fn read(&self) {
+        self.0.with(drop);
+    }
+
+    pub fn write(&self) {
+        self.0.with_mut(drop);
+    }
+}
+
+pub struct NullDomain(pub DomainId);
+
+// SAFETY: there is no device.
+unsafe impl Registrar for NullDomain {
+    fn domain_id(&self) -> DomainId {
+        self.0
+    }
+
+    unsafe fn register(&self, _: RegisterRequest) -> Result<Box<dyn Registration>> {
+        Ok(Box::new(Self(self.0)))
+    }
+}
+
+// SAFETY: there is no device.
+unsafe impl Registration for NullDomain {
+    fn local_key(&self) -> u64 {
+        0
+    }
+
+    unsafe fn deregister(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A pool, and the shape of a queue that can use it.
+pub fn pool_and_queue(buffers: usize, depth: usize) -> (Pool, QueueConfig) {
+    let (domain, owner) = (DomainId::fresh(), ConnectionId::from_bits(1));
+    let config = QueueConfig { depth, max_pieces: 1, domain, owner, ordered: true, routed: false };
+    (Pool::new(&NullDomain(domain), buffers, 8).unwrap(), config)
+}
+
+/// A success.
+pub struct Entry<D> {
+    id: u64,
+    /// Its slot's plain fields. The ledger asks for a receive's length while it still has the slot.
+    slot: Option<Shadow>,
+    discipline: PhantomData<D>,
+}
+
+/// The number of every record.
+pub const NUMBER: u32 = 7;
+
+#[derive(Debug)]
+pub struct Nothing;
+
+impl Details for Nothing {
+    fn without_record(_: u32, _: bool) -> Self {
+        Self
+    }
+
+    fn error(&self, _: Operation) -> Error {
+        unreachable!("no record fails")
+    }
+}
+
+impl<D: Discipline> Record for Entry<D> {
+    type Details = Nothing;
+    type Discipline = D;
+    const REPORTS_EVERY_FAILURE: bool = true;
+
+    fn blank() -> Self {
+        Self { id: NO_ID, slot: None, discipline: PhantomData }
+    }
+
+    fn class(&self) -> Class {
+        Class::Succeeded
+    }
+
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn received(&self) -> u32 {
+        self.slot.iter().for_each(Shadow::read);
+        0
+    }
+
+    fn number(&self) -> Option<u32> {
+        Some(NUMBER)
+    }
+
+    fn details(&self, _: Operation) -> Nothing {
+        Nothing
+    }
+}
+
+/// A completion queue's records.
+pub struct Device<D>(Arc<Mutex<Vec<Entry<D>>>>);
+
+impl<D: Discipline> Device<D> {
+    pub fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    pub fn complete(&self, id: u64, slot: Option<&Shadow>) {
+        lock(&self.0).push(Entry { id, slot: slot.cloned(), discipline: PhantomData });
+    }
+
+    pub fn poll<'a>(&self, poller: &'a mut Poller<Entry<D>>) -> Completions<'a, Entry<D>> {
+        let fetch = |records: &mut [Entry<D>; BATCH]| {
+            let taken = std::mem::take(&mut *lock(&self.0));
+            let count = records.iter_mut().zip(taken).map(|(to, from)| *to = from).count();
+            Ok(Fetched { count, drained: true })
+        };
+        // SAFETY: there is no device.
+        unsafe { poller.poll(fetch) }.unwrap()
+    }
+
+    pub fn tags(&self, poller: &mut Poller<Entry<D>>) -> Vec<u64> {
+        self.poll(poller).map(|completion| completion.tag()).collect()
+    }
+}
+
+impl<D> Clone for Device<D> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+/// Stages as a fabric does: on the fast path if it can.
+pub fn stage<D: Discipline, S: AnyOperand>(
+    queue: &mut WorkQueue<D>,
+    operand: S,
+    mut request: Request,
+) -> Result<Staged, Refused<S>> {
+    queue.stage_plain(operand, &mut request).or_else(|operand| queue.stage(operand, request))
+}
+
+pub fn retire<D: Discipline>(queue: WorkQueue<D>) -> Vec<Payload> {
+    // SAFETY: there is no device.
+    unsafe { queue.retire() }
+}
