@@ -1,6 +1,7 @@
 //! Taking turns to call into a domain.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -67,8 +68,10 @@ unsafe impl<T: Send> Sync for Serial<T> {}
 impl<T> std::panic::RefUnwindSafe for Serial<T> {}
 
 pub(crate) struct Turn<'a, T> {
-    value: &'a mut T,
+    /// A `&mut T` would claim the value until `drop(turn)` returns, which is after the release.
+    value: &'a UnsafeCell<T>,
     lock: &'a Lock,
+    borrow: PhantomData<&'a mut T>,
 }
 
 impl<T> Serial<T> {
@@ -85,8 +88,7 @@ impl<T> Serial<T> {
     pub fn lock(&self) -> Turn<'_, T> {
         let lock = &*self.lock;
         lock.acquire();
-        // SAFETY: the lock is held for as long as the borrow lasts.
-        Turn { value: unsafe { &mut *self.value.get() }, lock }
+        Turn { value: &self.value, lock, borrow: PhantomData }
     }
 }
 
@@ -102,14 +104,16 @@ impl<T> Deref for Turn<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        self.value
+        // SAFETY: the lock is held for as long as the borrow lasts.
+        unsafe { &*self.value.get() }
     }
 }
 
 impl<T> DerefMut for Turn<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        self.value
+        // SAFETY: the lock is held, and this borrow of its one holder is unique.
+        unsafe { &mut *self.value.get() }
     }
 }
 
