@@ -1,9 +1,15 @@
 //! Each keeps its first value, and its twin holds the difference from that.
 
 use std::marker::PhantomData;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-use crate::twins;
+use crate::{mutex, twins};
+
+/// Loom cannot search a spin lock, so the latch's swap and store act on a mutex.
+#[track_caller]
+fn is_latch() -> bool {
+    std::panic::Location::caller().file().ends_with("latch.rs")
+}
 
 macro_rules! atomic {
     ($name:ident, $type:ty, $from_word:expr) => {
@@ -28,11 +34,19 @@ macro_rules! atomic {
                 self.decode(twins::atomic(self).load(order))
             }
 
+            #[track_caller]
             pub fn store(&self, value: $type, order: Ordering) {
-                twins::atomic(self).store(self.encode(value), order);
+                if !(is_latch() && order == Release && mutex::let_go(self)) {
+                    twins::atomic(self).store(self.encode(value), order);
+                }
             }
 
+            #[track_caller]
             pub fn swap(&self, value: $type, order: Ordering) -> $type {
+                if is_latch() && order == Acquire {
+                    mutex::hold(self);
+                    return self.0;
+                }
                 self.decode(twins::atomic(self).swap(self.encode(value), order))
             }
         }

@@ -1,9 +1,37 @@
-use std::cell::UnsafeCell;
+use std::cell::{RefCell, UnsafeCell};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, LockResult};
 
 use crate::twins;
+
+struct Held {
+    _guard: loom::sync::MutexGuard<'static, ()>,
+    _twin: Arc<loom::sync::Mutex<()>>,
+}
+
+impl Held {
+    fn at<T>(place: &T) -> Self {
+        let twin = twins::mutex(place);
+        // SAFETY: this value keeps the twin, and drops the borrow first.
+        Self { _guard: unsafe { &*Arc::as_ptr(&twin) }.lock().unwrap(), _twin: twin }
+    }
+}
+
+thread_local! {
+    static SPIN_LOCKS: RefCell<BTreeMap<usize, Held>> = RefCell::default();
+}
+
+pub fn hold<T>(flag: &T) {
+    let held = Held::at(flag);
+    SPIN_LOCKS.with_borrow_mut(|locks| locks.insert(std::ptr::from_ref(flag).addr(), held));
+}
+
+/// Says whether it was held.
+pub fn let_go<T>(flag: &T) -> bool {
+    SPIN_LOCKS.with_borrow_mut(|locks| locks.remove(&std::ptr::from_ref(flag).addr())).is_some()
+}
 
 /// Gives its mutex an address of its own, whatever the value is.
 #[derive(Default)]
@@ -32,10 +60,7 @@ impl<T> Mutex<T> {
 
 impl<T: ?Sized> Mutex<T> {
     pub fn lock(&self) -> LockResult<MutexGuard<'_, T>> {
-        let twin = twins::mutex(&self.place);
-        // SAFETY: the guard keeps the twin, and drops this borrow first.
-        let held = unsafe { &*Arc::as_ptr(&twin) }.lock().unwrap();
-        Ok(MutexGuard { mutex: self, _held: held, _twin: twin })
+        Ok(MutexGuard { mutex: self, _held: Held::at(&self.place) })
     }
 }
 
@@ -47,8 +72,7 @@ impl<T: ?Sized> fmt::Debug for Mutex<T> {
 
 pub struct MutexGuard<'a, T: ?Sized> {
     mutex: &'a Mutex<T>,
-    _held: loom::sync::MutexGuard<'a, ()>,
-    _twin: Arc<loom::sync::Mutex<()>>,
+    _held: Held,
 }
 
 impl<T: ?Sized> Deref for MutexGuard<'_, T> {

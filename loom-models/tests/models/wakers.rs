@@ -84,7 +84,7 @@ impl RawPollable for CompletionQueue {
         self.1.clone()
     }
 
-    fn raw_poll(&mut self) -> Result<impl Iterator<Item = Completion<Nothing>>> {
+    fn raw_poll(&mut self) -> Result<impl Batch<Nothing>> {
         Ok(self.1.device.poll(&mut self.0))
     }
 

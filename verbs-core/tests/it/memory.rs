@@ -2,7 +2,7 @@
 
 use std::ops::Bound;
 
-use verbs_core::{Domain, Pages};
+use verbs_core::{Domain, ForeignMemory, Pages};
 
 use crate::support::*;
 
@@ -106,4 +106,27 @@ fn a_range_keeps_its_memory_from_being_revoked() {
         drop(range);
         assert_eq!(pending.retry().unwrap()[0], b'!');
     });
+}
+
+#[test]
+fn nothing_writes_to_memory_that_is_read_only() {
+    let mock = Mock::new();
+    let context = ibverbs::Device::first_in(&mock.verbs()).unwrap().open().unwrap();
+    let domain = ibverbs::ProtectionDomain::new(&context).unwrap();
+    let cq = ibverbs::CompletionQueue::new(&context, 1024).unwrap();
+    let mut qp = ibverbs::QueuePair::builder(&domain, &cq).build().unwrap();
+    let register = |access| {
+        let mut pages = Pages::new(SIZE).unwrap();
+        // SAFETY: the owner has the pages, and never refers to their bytes.
+        let foreign = unsafe { ForeignMemory::host(pages.as_mut_ptr(), SIZE, pages) };
+        ExposedMemory::register(&[&domain], foreign.read_only(), access)
+    };
+
+    for access in [Access::REMOTE_WRITE, Access::LENDABLE] {
+        assert!(register(access).unwrap_err().to_string().contains("read-only"));
+    }
+    let memory = register(Access::REMOTE_READ).unwrap();
+    assert_eq!(memory.write_at(0, b"x").unwrap_err().kind(), ErrorKind::LocalAccess);
+    let refused = qp.post_recv(memory.range(..).unwrap(), 0).unwrap_err();
+    assert!(refused.to_string().contains("read-only"));
 }
