@@ -1,17 +1,26 @@
 //! The bounds and the ownership of memory, which all fabrics share.
 
 use std::ops::Bound;
+use std::sync::Arc;
 
 use verbs_core::{Domain, ForeignMemory, Pages};
 
 use crate::support::*;
 
+fn domains(mock: &Mock) -> [Box<dyn Domain>; 3] {
+    let context = ibverbs::Device::first_in(&mock.verbs()).unwrap().open().unwrap();
+    [
+        Box::new(ibverbs::ProtectionDomain::new(&context).unwrap()),
+        Box::new(urma::Device::first_in(&mock.urma()).unwrap().open().unwrap()),
+        Box::new(efa::Discovery::new().library(&mock.efa()).first().unwrap().open().unwrap()),
+    ]
+}
+
 fn on_each_fabric(test: impl Fn(&dyn Domain)) {
     let mock = Mock::new();
-    let context = ibverbs::Device::first_in(&mock.verbs()).unwrap().open().unwrap();
-    test(&ibverbs::ProtectionDomain::new(&context).unwrap());
-    test(&urma::Device::first_in(&mock.urma()).unwrap().open().unwrap());
-    test(&efa::Discovery::new().library(&mock.efa()).first().unwrap().open().unwrap());
+    for domain in domains(&mock) {
+        test(&*domain);
+    }
 }
 
 fn pool(domain: &dyn Domain, count: usize) -> Pool {
@@ -129,4 +138,21 @@ fn nothing_writes_to_memory_that_is_read_only() {
     assert_eq!(memory.write_at(0, b"x").unwrap_err().kind(), ErrorKind::LocalAccess);
     let refused = qp.post_recv(memory.range(..).unwrap(), 0).unwrap_err();
     assert!(refused.to_string().contains("read-only"));
+}
+
+#[test]
+fn memory_that_is_dropped_is_kept_if_deregistering_fails() {
+    let mock = Mock::new();
+    let calls = ["ibv_dereg_mr", "urma_unregister_seg", "fi_close"];
+    for (domain, call) in domains(&mock).iter().zip(calls) {
+        let (mut pages, witness) = (Pages::new(SIZE).unwrap(), Arc::new(()));
+        let start = pages.as_mut_ptr();
+        // SAFETY: the owner has the pages, and never refers to their bytes.
+        let foreign = unsafe { ForeignMemory::host(start, SIZE, (pages, witness.clone())) };
+        let memory = ExposedMemory::register(&[&**domain], foreign, Access::LOCAL).unwrap();
+        mock.inject(Fault::fail_call(call));
+        drop(memory);
+        assert_eq!(Arc::strong_count(&witness), 2, "{call}");
+    }
+    mock.take_leaks();
 }
