@@ -6,14 +6,17 @@
 //! use efa::tokio::{AsyncEndpoint, Driver};
 //! use efa::{CompletionQueue, Discovery, Endpoint, EndpointDescriptor, Pool};
 //!
-//! # async fn run(theirs: EndpointDescriptor) -> efa::Result<()> {
+//! # async fn run(exchange: fn(Vec<u8>) -> Vec<u8>) -> efa::Result<()> {
 //! let domain = Discovery::new().first()?.open()?;
 //! let pool = Pool::new(&domain, 16, 4096)?;
 //! let driver = Driver::spawn(CompletionQueue::new(&domain, 256)?)?;
 //! let endpoint = AsyncEndpoint::new(&driver, Endpoint::builder(&driver).build()?)?;
+//! endpoint.post_recv(pool.take()?).await?;
+//!
+//! let theirs = EndpointDescriptor::from_bytes(&exchange(endpoint.descriptor().to_bytes()))?;
 //! let peer = endpoint.add_peer(&theirs).await?;
 //! let buffer = endpoint.send(&peer, pool.take_copy(b"hello")?).await?;
-//! let reply = endpoint.recv(buffer).await?;
+//! let reply = endpoint.next_message().await?;
 //! # Ok(())
 //! # }
 //! ```

@@ -31,7 +31,7 @@ struct End {
     memory: ExposedMemory,
 }
 
-fn pattern(len: usize) -> Vec<u8> {
+pub fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|index| (index % 251) as u8 + 1).collect()
 }
 
@@ -82,9 +82,19 @@ impl Plan {
         self.buffer_size / self.size
     }
 
-    pub fn initiate(self, device: &Device, mut channel: Channel) -> Result<Vec<Times>> {
+    pub fn part(self, index: usize) -> std::ops::Range<usize> {
+        let offset = index % self.parts() * self.size;
+        offset..offset + self.size
+    }
+
+    /// Tells the target its [`Order`].
+    pub fn announce(self, channel: &mut Channel) -> Result {
         let written = self.parts().min(self.iterations) * self.size;
-        channel.swap(format!("{} {} {written}", self.runs, self.buffer_size).as_bytes())?;
+        channel.swap(format!("{} {} {written}", self.runs, self.buffer_size).as_bytes()).map(drop)
+    }
+
+    pub fn initiate(self, device: &Device, mut channel: Channel) -> Result<Vec<Times>> {
+        self.announce(&mut channel)?;
         (0..self.runs).map(|_| self.run(device, &mut channel)).collect()
     }
 
@@ -104,8 +114,7 @@ impl Plan {
             start = Instant::now();
         }
         for index in 0..self.iterations {
-            let offset = index % self.parts() * self.size;
-            let part = offset..offset + self.size;
+            let part = self.part(index);
             end.write(&peer, end.memory.range(part.clone())?, remote.slice(part)?)?;
             times.submits.push(start.elapsed());
             start = Instant::now();
@@ -117,26 +126,51 @@ impl Plan {
     }
 }
 
-pub fn serve(device: &Device, mut channel: Channel) -> Result {
-    let request = String::from_utf8(channel.swap(&[])?)?;
-    let numbers: Vec<usize> = request.split(' ').filter_map(|word| word.parse().ok()).collect();
-    let (runs, buffer_size, written) = match numbers[..] {
-        [runs, buffer_size, written] if written <= buffer_size => (runs, buffer_size, written),
-        _ => return Err("the other end is not this program's initiator".into()),
-    };
-    for _ in 0..runs {
+/// What the target needs to know of the plan.
+pub struct Order {
+    pub runs: usize,
+    buffer_size: usize,
+    written: usize,
+}
+
+impl Order {
+    pub fn hear(channel: &mut Channel) -> Result<Self> {
+        let request = String::from_utf8(channel.swap(&[])?)?;
+        let numbers: Vec<usize> = request.split(' ').filter_map(|word| word.parse().ok()).collect();
+        match numbers[..] {
+            [runs, buffer_size, written] if written <= buffer_size => {
+                Ok(Self { runs, buffer_size, written })
+            }
+            _ => Err("the other end is not this program's initiator".into()),
+        }
+    }
+
+    pub fn zeros(&self) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        bytes.try_reserve_exact(buffer_size)?;
-        bytes.resize(buffer_size, 0);
+        bytes.try_reserve_exact(self.buffer_size)?;
+        bytes.resize(self.buffer_size, 0);
+        Ok(bytes)
+    }
+
+    pub fn check(&self, bytes: &[u8]) -> Result {
+        match bytes[..self.written] == pattern(self.written) {
+            true => Ok(()),
+            false => Err("a write has the wrong bytes".into()),
+        }
+    }
+}
+
+pub fn serve(device: &Device, mut channel: Channel) -> Result {
+    let order = Order::hear(&mut channel)?;
+    for _ in 0..order.runs {
+        let mut bytes = order.zeros()?;
         let mut end = End::open(device, &bytes, Access::REMOTE_WRITE)?;
         let _initiator = end.endpoint.add_peer(&end.swap_descriptors(&mut channel)?)?;
         channel.swap(&end.endpoint.domain().describe(&end.memory)?.to_bytes())?;
         // Software places the data while this end polls.
         channel.meet_while(|| Ok(end.cq.wait(Some(Duration::from_millis(10))).map(drop)?))?;
         end.memory.read_at(0, &mut bytes)?;
-        if bytes[..written] != pattern(written) {
-            return Err("a write has the wrong bytes".into());
-        }
+        order.check(&bytes)?;
         channel.meet()?;
     }
     Ok(())

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod ends;
+mod engine;
 
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
@@ -10,7 +11,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ends::{Plan, Times};
-use rdma_examples::{Arguments, Devices, Result, Role, Selection};
+use rdma_examples::{Arguments, Devices, Result, Role, Selection, run_ends};
 
 const USAGE: &str = "\
 Usage: first_submit_probe [OPTIONS]
@@ -22,11 +23,12 @@ Usage: first_submit_probe [OPTIONS]
   --xfer-size BYTES        The size of each (default 1MiB)
   --buffer-size BYTES      The memory that they move through (default 16MiB, or one write)
   --runs COUNT             Repeat with new endpoints, and print the medians (default 1)
+  --fabric verbs|urma|efa  Use the transfer engine on this fabric (default: a bare EFA endpoint)
   --device NAME            This device of the system, or an error
   --provider NAME          This libfabric provider, such as 'tcp;ofi_rxm'
   --mock                   The mock, even if the system has a device
 
-The target needs only the mode, the address and the choice of device.";
+The target needs only the mode, the address, the fabric and the choice of device.";
 
 /// A number of bytes, which may end in `KiB`, `MiB` or `GiB`.
 struct Size(usize);
@@ -78,28 +80,26 @@ fn probe(mut arguments: Arguments) -> Result {
     };
 
     let (target, initiator) = role.open()?;
-    let devices = match (&target, &initiator) {
-        (Some(channel), None) => Devices::with_peer(selection, channel, true)?,
-        (None, Some(channel)) => Devices::with_peer(selection, channel, false)?,
-        _ => Devices::new(selection),
+    let (fabric, shown) = (selection.fabric, usize::from(initiator.is_some()));
+    let devices = Devices::for_ends(selection, &target, &initiator)?;
+    let timed = if let Some(fabric) = fabric {
+        let ends = &[devices.transport(fabric, 0)?, devices.transport(fabric, 1)?];
+        println!("the transfer engine on {}", ends[shown].description);
+        run_ends(
+            target.map(|channel| || engine::serve(&ends[0].device, channel)),
+            initiator.map(|channel| || engine::initiate(plan, &ends[1].device, channel)),
+        )?
+    } else {
+        let ends = &[devices.efa(0)?, devices.efa(1)?];
+        println!("{} on {}", ends[shown].device.provider(), ends[shown].description);
+        run_ends(
+            target.map(|channel| || ends::serve(&ends[0].device, channel)),
+            initiator.map(|channel| || plan.initiate(&ends[1].device, channel)),
+        )?
     };
-    let [theirs, ours] = [devices.efa(0)?, devices.efa(1)?];
-    let shown = if initiator.is_some() { &ours } else { &theirs };
-    println!("{} on {}", shown.device.provider(), shown.description);
-    let (served, timed) = std::thread::scope(|scope| {
-        let served = scope.spawn(|| target.map(|channel| ends::serve(&theirs.device, channel)));
-        let timed = initiator.map(|channel| plan.initiate(&ours.device, channel));
-        (served.join(), timed.transpose())
-    });
-    match (served.map_err(|_| "the target panicked")?.transpose(), timed) {
-        (Err(target), Err(initiator)) => Err(format!("{initiator}; target: {target}").into()),
-        (served, timed) => {
-            timed?.into_iter().for_each(|runs| report(plan, &runs));
-            served?;
-            println!("every byte was right");
-            Ok(())
-        }
-    }
+    timed.into_iter().for_each(|runs| report(plan, &runs));
+    println!("every byte was right");
+    Ok(())
 }
 
 fn median(times: impl Iterator<Item = Duration>) -> Option<f64> {

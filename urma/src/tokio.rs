@@ -4,14 +4,17 @@
 //! use urma::tokio::{AsyncJetty, Driver};
 //! use urma::{CompletionQueue, Device, Jetty, JettyDescriptor, Pool};
 //!
-//! # async fn run(theirs: JettyDescriptor) -> urma::Result<()> {
-//! let context = Device::named("udma2")?.open()?;
+//! # async fn run(exchange: fn(Vec<u8>) -> Vec<u8>) -> urma::Result<()> {
+//! let context = Device::first()?.open()?;
 //! let pool = Pool::new(&context, 64, 4096)?;
 //! let driver = Driver::spawn(CompletionQueue::builder(&context, 1024).events(true).build()?)?;
 //! let jetty = AsyncJetty::new(&driver, Jetty::builder(&driver).build()?)?;
+//! jetty.post_recv(pool.take()?).await?;
+//!
+//! let theirs = JettyDescriptor::from_bytes(&exchange(jetty.descriptor()?.to_bytes()))?;
 //! let peer = context.import_target_async(&theirs).await?;
 //! let buffer = jetty.send(&peer, pool.take_copy(b"hello")?).await?;
-//! let reply = jetty.recv(buffer).await?;
+//! let reply = jetty.next_message().await?;
 //! # Ok(())
 //! # }
 //! ```

@@ -4,15 +4,19 @@
 //! use ibverbs::tokio::{AsyncQueuePair, Driver};
 //! use ibverbs::{CompletionQueue, Device, Pool, ProtectionDomain, QueuePair, QueuePairDescriptor};
 //!
-//! # async fn run(theirs: QueuePairDescriptor) -> ibverbs::Result<()> {
+//! # async fn run(exchange: fn(Vec<u8>) -> Vec<u8>) -> ibverbs::Result<()> {
 //! let context = Device::first()?.open()?;
 //! let domain = ProtectionDomain::new(&context)?;
 //! let pool = Pool::new(&domain, 64, 4096)?;
+//!
 //! let driver = Driver::spawn(CompletionQueue::builder(&context, 1024).events(true).build()?)?;
 //! let qp = QueuePair::builder(&domain, &driver).build()?;
+//! let theirs = QueuePairDescriptor::from_bytes(&exchange(qp.descriptor().to_bytes()))?;
 //! let qp = AsyncQueuePair::new(&driver, qp.connect(&theirs)?)?;
+//!
+//! qp.post_recv(pool.take()?).await?;
 //! let buffer = qp.send(pool.take_copy(b"hello")?).await?;
-//! let reply = qp.recv(buffer).await?;
+//! let reply = qp.next_message().await?;
 //! # Ok(())
 //! # }
 //! ```

@@ -3,12 +3,14 @@
 //! Those that open the system's devices are ignored, and CI runs them on the stand-in libraries.
 
 mod efa;
+mod futures;
 mod migrating;
 mod rdma_cm;
 mod readme;
 mod safety;
 mod samples;
 mod testing;
+mod transfer;
 mod transport;
 mod urma;
 mod verbs;

@@ -242,10 +242,4 @@ impl Offer {
         }
         Ok(())
     }
-
-    /// Lets go of the arena after a shutdown, which has closed every queue.
-    pub fn abandon(&self) {
-        let store = lock(&self.state).store.take();
-        drop(store);
-    }
 }

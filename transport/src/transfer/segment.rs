@@ -63,23 +63,9 @@ impl Segment {
     }
 
     fn start_revoking(&self) -> impl Future<Output = Result<()>> + use<> {
-        /// A worker that has stopped drops its task unrun.
-        struct Unless(Arc<Core>, Arc<Offer>);
-
-        impl Drop for Unless {
-            fn drop(&mut self) {
-                if *self.0.is_stopping.borrow() {
-                    self.1.abandon();
-                }
-            }
-        }
-
         self.core.offers.close(&self.offer);
-        let task = Unless(self.core.clone(), self.offer.clone());
-        self.core.workers.run(async move {
-            let task = task;
-            task.1.revoke(&task.0).await
-        })
+        let (core, offer) = (self.core.clone(), self.offer.clone());
+        self.core.workers.run(async move { offer.revoke(&core).await })
     }
 
     async fn revoke(mut self) -> Result<Vec<Region>, Refused<Self>> {
@@ -133,7 +119,8 @@ impl Lease {
     /// [`recall_timeout`](super::EngineBuilder::recall_timeout), is fenced off by the fabric. The word
     /// of an admitted peer is believed, so the regions are still not plain slices.
     ///
-    /// It fails only if a fence does, and can then be tried again.
+    /// It fails if a fence does, and can then be tried again. After a shutdown it always fails: release
+    /// the arena instead.
     ///
     /// # Cancel safety
     ///

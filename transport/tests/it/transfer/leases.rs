@@ -41,7 +41,7 @@ fn reclaiming_stops_a_sender_that_is_under_way(network: &impl Network) {
     let pair = Pair::with(network, |it| it.max_chunk_size(4096).recall_timeout(PATIENCE));
     let (lease, remote) = pair.lend(0..LEN / 4);
     let source = pair.local.slice(..LEN / 4).unwrap();
-    let flood = remote.submit(Batch::new(vec![Request::put(source, 0); 100_000]));
+    let flood = remote.submit(Batch::new(vec![Request::put(source, 0); 3000]));
     until(|| flood.bytes_done() > 0);
     let region = lease.reclaim().wait().unwrap().remove(0);
     region.write_at(0, &vec![0; LEN / 4]).unwrap();

@@ -74,19 +74,25 @@ impl Drop for Folder {
     }
 }
 
+/// Small chunks keep little in flight, which an emulated device can acknowledge in time.
+fn gently(builder: EngineBuilder) -> EngineBuilder {
+    builder.max_chunk_size(8192)
+}
+
 /// Publishes an arena, and floods the lease if it is given one, until it is killed or orphaned.
 fn be_the_peer(kind: Kind, orders: &str) {
     let orders: Vec<_> = orders.lines().collect();
     let net = Net::with(kind, Builder::default().shared(orders[0]));
     let transport = Transport::new(net.host(1)).unwrap();
-    let engine = Engine::bind(orders[1].parse().unwrap(), &transport).wait().unwrap();
+    let engine =
+        gently(Engine::builder(&transport)).bind(orders[1].parse().unwrap()).wait().unwrap();
     let [arena, source] = [(); 2].map(|()| engine.allocate(LEN, BOTH).wait().unwrap());
     source.write_at(0, &pattern(LEN)).unwrap();
     let _segment = engine.publish("all", &arena, BOTH).unwrap();
     let _flood = orders.get(2).map(|address| {
         let id = orders[3].parse::<u64>().unwrap().into();
         let remote = engine.open_id(address.parse().unwrap(), id).wait().unwrap();
-        remote.submit(Batch::new(vec![Request::put(source.clone(), 0); 50_000]).timeout(HELD))
+        remote.submit(Batch::new(vec![Request::put(source.clone(), 0); 3000]).timeout(HELD))
     });
     println!("listening at {}", engine.local_addr());
     drop(std::io::stdin().read_line(&mut String::new()));
@@ -96,7 +102,7 @@ fn outlive_the_peer(kind: Kind) {
     let folder =
         Folder(std::env::temp_dir().join(format!("transfer-{}-{kind:?}", std::process::id())));
     let net = Net::with(kind, Builder::default().shared(&folder.0));
-    let engine = start(net.host(0).cooldown(HELD), |it| it);
+    let engine = start(net.host(0).cooldown(HELD), gently);
     let [source, inbox] = [(); 2].map(|()| engine.allocate(LEN, BOTH).wait().unwrap());
     source.write_at(0, &pattern(LEN)).unwrap();
     let lease = engine.lend([inbox.clone()], BOTH).unwrap();
@@ -104,9 +110,9 @@ fn outlive_the_peer(kind: Kind) {
     let (peer, address) = Peer::spawn(&folder, loopback(), Some((engine.local_addr(), lease.id())));
     let remote = engine.open(address, "all").wait().unwrap();
     let flood =
-        remote.submit(Batch::new(vec![Request::put(source.clone(), 0); 50_000]).timeout(PATIENCE));
+        remote.submit(Batch::new(vec![Request::put(source.clone(), 0); 3000]).timeout(PATIENCE));
     until(|| flood.bytes_done() > 0 && contents(&inbox.slice(LEN - 1..).unwrap()) != [0]);
-    assert_eq!(engine.peers()[0].fabric, Some(net.fabric()));
+    assert_eq!(engine.peers()[0].fabric, Some(net.fabric()), "{:?}", engine.peers());
     drop(peer);
 
     lease.reclaim().wait().unwrap();
@@ -126,5 +132,5 @@ fn outlive_the_peer(kind: Kind) {
         contents(&source).iter().all(|byte| *byte == 0),
         "nothing was written into the new process"
     );
-    assert_eq!(engine.peers()[0].fabric, Some(net.fabric()));
+    assert_eq!(engine.peers()[0].fabric, Some(net.fabric()), "{:?}", engine.peers());
 }

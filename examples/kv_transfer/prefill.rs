@@ -1,0 +1,65 @@
+//! The sender: it computes each request's blocks, and puts them into the pages that it is lent.
+
+use std::io::{IsTerminal, stderr};
+use std::time::{Duration, Instant};
+
+use rdma_examples::{Channel, Result, meet_engine};
+use rdma_transport::Config;
+use rdma_transport::transfer::{Access, Batch, Request, Wait};
+
+use crate::{Plan, checksum};
+
+const BAR_WIDTH: usize = 40;
+
+pub fn run(plan: Plan, config: Config, mut channel: Channel) -> Result {
+    let Plan { requests, blocks, block_size } = plan;
+    let (engine, decode) = meet_engine(config, &mut channel)?;
+    let arena = engine.allocate(blocks * block_size, Access::LOCAL).wait()?;
+    engine.warm_up(decode).wait()?;
+
+    let (mut block, mut spent) = (vec![0; block_size], Duration::ZERO);
+    let rate =
+        |done: usize, spent: Duration| (done * arena.len()) as f64 / spent.as_secs_f64() / 1e9;
+    for request in 0..requests {
+        let (mut puts, mut checksums) = (Vec::new(), Vec::new());
+        for offset in (0..arena.len()).step_by(block_size) {
+            compute(&mut block, (request * arena.len() + offset) as u64);
+            let source = arena.slice(offset..offset + block_size)?;
+            source.write_at(0, &block)?;
+            checksums.extend(checksum(&block));
+            puts.push(Request::put(source, offset as u64));
+        }
+        let lease = channel.swap(&[])?.try_into().map_err(|_| "that is not a lease's id")?;
+
+        let start = Instant::now();
+        let pages = engine.open_id(decode, u64::from_be_bytes(lease).into()).wait()?;
+        pages.submit(Batch::new(puts).notify(checksums)).wait().result()?;
+        spent += start.elapsed();
+        channel.meet()?;
+        show_progress(request + 1, requests, rate(request + 1, spent));
+    }
+    // The decode process meets only if every checksum was right.
+    channel.meet()?;
+    let (megabytes, rate) = ((requests * arena.len()) as f64 / 1e6, rate(requests, spent));
+    println!(
+        "prefill: {megabytes:.1} MB at {rate:.2} GB/s, from opening each lease to its notification"
+    );
+    Ok(())
+}
+
+/// Stands in for attention: bytes that depend on where the block is in the run.
+fn compute(block: &mut [u8], place: u64) {
+    for (index, word) in (place..).zip(block.chunks_mut(8)) {
+        let bytes = index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_be_bytes();
+        word.copy_from_slice(&bytes[..word.len()]);
+    }
+}
+
+/// Redraws the bar on a terminal, and elsewhere prints it once, when it is full.
+fn show_progress(done: usize, total: usize, rate: f64) {
+    let bar = "#".repeat(BAR_WIDTH * done / total);
+    if done == total || stderr().is_terminal() {
+        let end = if done == total { '\n' } else { '\r' };
+        eprint!("[{bar:<BAR_WIDTH$}] {done}/{total} requests, {rate:.2} GB/s{end}");
+    }
+}
