@@ -73,7 +73,7 @@ impl ProtectionDomain {
                 error.with_cure("raise the locked-memory limit (`ulimit -l`), or register less")
             }
             Some(libc::EFAULT) if call == "ibv_reg_mr" => error.with_cure(
-                "the pages must be mapped and writable; device memory needs a dmabuf or a peer-memory module",
+                "the pages must be mapped, and writable unless marked `read_only`; device memory needs a dmabuf or a peer-memory module",
             ),
             _ => error,
         })?;

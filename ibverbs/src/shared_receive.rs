@@ -214,7 +214,8 @@ impl SharedReceiveQueue {
     /// read, to let go of the queue pairs that have been closed.
     ///
     /// It fails with [`ErrorKind::Busy`] while a handle, a builder or a queue pair remains, and the last
-    /// of those then destroys it. If the destroy fails, its buffers are leaked.
+    /// of those then destroys it. If the destroy fails, its buffers are leaked. A dropped queue pair
+    /// remains until it has drained, so [`close`](crate::QueuePair::close) the queue pairs first.
     #[doc(alias = "ibv_destroy_srq")]
     pub fn close<'a>(
         self,
@@ -224,7 +225,7 @@ impl SharedReceiveQueue {
         drop(self);
         queues.into_iter().try_for_each(CompletionQueue::catch_up)?;
         let busy = || {
-            Error::new(ErrorKind::Busy, "close", "a handle or a queue pair still uses the queue")
+            Error::new(ErrorKind::Busy, "close", "a handle or a queue pair still uses the queue").with_cure("drop its handles and builders, and `close` its queue pairs: a dropped one lingers until it has drained")
         };
         Arc::into_inner(shared).ok_or_else(busy)?.destroy()
     }

@@ -188,6 +188,9 @@ impl Fault {
     }
 
     /// Only the request with this `wr_id`, `user_ctx` or context. `request=42`
+    ///
+    /// That is not the `tag` of a safe crate's post, which never reaches the device. There, pick a
+    /// request with [`nth`](Self::nth).
     pub fn on_request(mut self, id: u64) -> Self {
         self.request = Some(id);
         self

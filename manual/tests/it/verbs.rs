@@ -110,3 +110,30 @@ fn the_page() -> Result<()> {
     assert_eq!(mock.counters().calls("ibv_post_send"), 6);
     Ok(())
 }
+
+#[test]
+fn writing_from_foreign_memory() -> Result<()> {
+    let mock = rdma_mock::Fabric::new();
+    let context = Device::first_in(&mock.verbs())?.open()?;
+    let domain = ProtectionDomain::new(&context)?;
+    let mut cq = CompletionQueue::new(&context, 256)?;
+    let qp = QueuePair::builder(&domain, &cq).build()?;
+    let itself = qp.descriptor();
+    let mut qp = qp.connect(&itself)?;
+    let landing = ExposedMemory::new(&domain, 4096, Access::REMOTE_WRITE)?;
+    let remote = domain.import_region(&domain.describe(&landing)?)?;
+    let mut mapping = Pages::new(8192)?;
+    mapping[4096..].fill(7);
+    let (start, len) = (mapping.as_mut_ptr(), mapping.len());
+
+    // SAFETY: the pages stay mapped while `mapping` lives, and nothing writes to them.
+    let foreign = unsafe { ForeignMemory::host(start, len, mapping) }.read_only();
+    let cache = ExposedMemory::register(&[&domain], foreign, Access::LOCAL)?;
+    qp.post_write(cache.range(4096..8192)?, remote.slice(..4096)?, 6)?;
+    cq.wait_one(None)?.result()?;
+    let mapping = cache.revoke()?.into_owner();
+
+    assert!(mapping.is::<Pages>());
+    assert_eq!(landing.revoke()?[..], [7; 4096]);
+    Ok(())
+}
