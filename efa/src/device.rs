@@ -31,11 +31,11 @@ pub(crate) enum Provider {
 #[non_exhaustive]
 pub struct Limits {
     /// The longest message in bytes.
-    pub max_message_len: usize,
+    pub max_send_size: usize,
     /// The longest write or read in bytes. Zero if the device has no RMA.
-    pub max_rma_len: usize,
+    pub max_rma_size: usize,
     /// The longest message that can be sent from unregistered memory.
-    pub max_inline_len: usize,
+    pub max_inline_data: usize,
     /// The most sends, writes and reads in flight on an endpoint.
     pub max_send_depth: u32,
     /// The most receives posted on an endpoint.
@@ -249,9 +249,9 @@ fn limits_of(info: &Info, kind: Provider, api: u32) -> Limits {
     let needs_descriptors = info.domain().mr_mode & FI_MR_LOCAL != 0;
     Limits {
         // With RMA, `efa-direct` reports the RMA limit. Its packets hold at least this much.
-        max_message_len: if is_direct && has(FI_RMA) { longest.min(8192) } else { longest },
-        max_rma_len: if has(FI_RMA) { longest } else { 0 },
-        max_inline_len: INLINE_ROOM.min(if needs_descriptors {
+        max_send_size: if is_direct && has(FI_RMA) { longest.min(8192) } else { longest },
+        max_rma_size: if has(FI_RMA) { longest } else { 0 },
+        max_inline_data: INLINE_ROOM.min(if needs_descriptors {
             transmit.inject_size
         } else {
             usize::MAX

@@ -59,5 +59,3 @@ pub use peer::{AddressVector, Peer};
 pub use remote::{RemoteRegion, RemoteSlice};
 
 verbs_core::reexport!();
-/// What memory can be registered with, for naming a list of domains.
-pub use verbs_core::Domain as MemoryDomain;

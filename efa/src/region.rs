@@ -128,7 +128,7 @@ pub(crate) unsafe fn open_region(
 
 fn rights_for(device: &Device, request: &RegisterRequest) -> Result<u64> {
     let RegisterRequest { access, kind, .. } = request;
-    let has_rma = device.limits().max_rma_len > 0;
+    let has_rma = device.limits().max_rma_size > 0;
     if access.contains(Access::REMOTE_ATOMIC) {
         return Err(unsupported("remote atomics are not supported on libfabric"));
     } else if access.contains(Access::LENDABLE) || access.contains(Access::ON_DEMAND) {

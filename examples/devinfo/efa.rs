@@ -46,13 +46,13 @@ fn describe(device: &Device) -> Result {
     println!("    depth        {} sends, {} receives", it.max_send_depth, it.max_recv_depth);
     println!(
         "    messages     {} bytes in {} pieces, {} inline",
-        it.max_message_len, it.max_pieces, it.max_inline_len
+        it.max_send_size, it.max_pieces, it.max_inline_data
     );
     let features = crate::features(&[
-        ("RMA", it.max_rma_len > 0),
+        ("RMA", it.max_rma_size > 0),
         (
             "writes by the NIC",
-            it.max_rma_len > 0 && endpoint.is_some_and(|it| !it.emulates_writes()),
+            it.max_rma_size > 0 && endpoint.is_some_and(|it| !it.emulates_writes()),
         ),
         ("tagged messages", it.matching),
         ("immediate data", it.immediate),

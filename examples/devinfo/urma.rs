@@ -26,7 +26,7 @@ fn describe(device: &Device) -> Result {
         it.max_inline_data()
     );
     println!("    receives     {} deep with {} pieces", it.max_recv_depth(), it.max_recv_sge());
-    println!("    completions  {} in a queue", it.max_completion_queue_capacity());
+    println!("    completions  {} in a queue", it.max_completions());
     println!(
         "    transfers    reads of {} bytes, writes of {}",
         it.max_read_size(),

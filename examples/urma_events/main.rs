@@ -80,8 +80,7 @@ impl Server {
         let capacity = count.saturating_mul(SEND_DEPTH + 1).saturating_add(SHARED_DEPTH);
         let cq = CompletionQueue::builder(context, capacity).events(true).build()?;
         let pool = Pool::new(context, 2 * SHARED_DEPTH as usize, MESSAGE_SIZE)?;
-        let shared =
-            ReceiveQueue::builder(&cq).recv_depth(SHARED_DEPTH).refill_from(&pool).build()?;
+        let shared = ReceiveQueue::builder(&cq, SHARED_DEPTH).refill_from(&pool).build()?;
         let builder = Jetty::builder(&cq).send_depth(SEND_DEPTH).receive_queue(&shared);
         let (mut connections, mut descriptors) = (Demux::new(), Vec::new());
         for _ in 0..count {

@@ -18,7 +18,7 @@ use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
 
 /// Something that happened outside any request. Objects are named by their `id()`, and by
 /// [`ConnectionId::NONE`] if they were not made through this context.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ibv_async_event")]
 pub enum Event {

@@ -10,7 +10,7 @@ use crate::{Context, Error, LinkLayer, PortAttributes, Result, sys};
 /// A port's or a multicast group's 128-bit address. On RoCE v2 it is an IP address.
 ///
 /// It prints and parses as one.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[doc(alias = "ibv_gid")]
 pub struct Gid([u8; 16]);
 
@@ -42,6 +42,12 @@ impl Gid {
     pub(crate) fn from_raw(raw: sys::ibv_gid) -> Self {
         // SAFETY: both members are sixteen plain bytes.
         Self(unsafe { raw.raw })
+    }
+}
+
+impl From<Gid> for IpAddr {
+    fn from(gid: Gid) -> Self {
+        gid.to_ip()
     }
 }
 
@@ -78,7 +84,7 @@ impl fmt::Debug for Gid {
 }
 
 /// The protocol that a GID is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ibv_gid_type")]
 pub enum GidKind {
@@ -91,7 +97,7 @@ pub enum GidKind {
 }
 
 /// A filled slot of a port's GID table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ibv_gid_entry")]
 pub struct GidEntry {

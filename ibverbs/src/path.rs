@@ -32,7 +32,7 @@ impl Address {
 }
 
 /// How packets travel to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 #[doc(alias = "ibv_ah_attr")]
 pub struct Path {

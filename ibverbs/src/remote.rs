@@ -11,7 +11,7 @@ const FORMAT: Format = Format { fabric: Fabric::Verbs, kind: 2, version: 1, name
 
 /// Describes exposed memory to a peer, who imports it as a [`RemoteRegion`]. It includes the key, so
 /// whoever has it, and a connection, may use the memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RegionDescriptor(pub(crate) RemoteSlice);
 
 impl RegionDescriptor {
@@ -112,7 +112,7 @@ impl RemoteRegion {
 }
 
 /// A part of a [`RemoteRegion`].
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteSlice {
     pub(crate) address: u64,
     pub(crate) len: usize,

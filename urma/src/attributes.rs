@@ -25,7 +25,7 @@ impl DeviceAttributes {
         /// How many jetties a group can have.
         max_group_size = max_jetty_in_jetty_grp;
         /// The greatest capacity of a completion queue.
-        max_completion_queue_capacity = max_jfc_depth;
+        max_completions = max_jfc_depth;
         /// The greatest depth of a jetty or send queue.
         max_send_depth = max_jfs_depth;
         /// The greatest depth of a receive queue.
@@ -156,7 +156,7 @@ impl Port {
 }
 
 /// The state of a port's link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PortState {
     /// No link.

@@ -77,7 +77,7 @@ impl fmt::Debug for Eid {
 }
 
 /// One entry of a device's EID table, which may have gaps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "urma_eid_info_t")]
 pub struct EidEntry {

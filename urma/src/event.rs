@@ -10,7 +10,7 @@ use crate::call::failure;
 use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
 
 /// Something that happened to a device or one of its objects. It is already acknowledged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "urma_async_event_t")]
 pub enum Event {
@@ -33,7 +33,7 @@ pub enum Event {
     /// The EID at this index of the device's table has changed.
     EidChanged(u32),
     /// The device has failed. Close everything.
-    DeviceFatal,
+    DeviceFailed,
     /// An event of a type that this release does not know.
     Other(u32),
     /// This many events were discarded, because 4,096 were waiting already.
@@ -133,7 +133,7 @@ impl Context {
             sys::URMA_EVENT_PORT_ACTIVE => Event::PortActive(number),
             sys::URMA_EVENT_PORT_DOWN => Event::PortDown(number),
             sys::URMA_EVENT_EID_CHANGE => Event::EidChanged(number),
-            sys::URMA_EVENT_DEV_FATAL => Event::DeviceFatal,
+            sys::URMA_EVENT_DEV_FATAL => Event::DeviceFailed,
             other => Event::Other(other.0),
         }
     }

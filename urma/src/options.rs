@@ -68,7 +68,7 @@ impl ContextOptions {
 }
 
 /// How a bonding device uses its members.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BondingMode {
     /// One member carries everything. This is the default.
@@ -80,7 +80,7 @@ pub enum BondingMode {
 }
 
 /// What a bonding device's members are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BondingLevel {
     /// I/O dies, by their primary EIDs, which carry CTP only.

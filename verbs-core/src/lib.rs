@@ -44,6 +44,9 @@ pub use stack::BufferStack;
 #[macro_export]
 macro_rules! reexport {
     () => {
+        /// What memory can be registered with, for naming a list of domains.
+        #[doc(inline)]
+        pub use $crate::Domain as MemoryDomain;
         #[doc(inline)]
         pub use $crate::{
             Accelerator, Access, Buffer, BufferStack, ConnectionId, Demux, DemuxHandle, Error,

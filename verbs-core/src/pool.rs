@@ -77,7 +77,11 @@ impl Pool {
     /// Takes a buffer and copies `bytes` into it.
     pub fn take_copy(&self, bytes: &[u8]) -> Result<Buffer> {
         let mut buffer = self.take()?;
-        buffer.extend_from_slice(bytes)?;
+        buffer.extend_from_slice(bytes).map_err(|error| {
+            let (len, size) = (bytes.len(), self.buffer_size());
+            let cause = format!("{len} bytes do not fit in the pool's buffers of {size}");
+            Error::new(error.kind(), "take_copy", cause)
+        })?;
         Ok(buffer)
     }
 

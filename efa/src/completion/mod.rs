@@ -150,6 +150,11 @@ impl CompletionQueue {
         self.handle.clone()
     }
 
+    /// The domain that it was created on.
+    pub fn domain(&self) -> &Domain {
+        self.handle.domain()
+    }
+
     /// How many requests it has room for.
     pub fn capacity(&self) -> usize {
         self.handle.capacity()
@@ -301,6 +306,11 @@ impl fmt::Debug for CompletionQueue {
 pub struct CompletionQueueHandle(pub(crate) Arc<QueueCore>);
 
 impl CompletionQueueHandle {
+    /// The domain that the queue was created on.
+    pub fn domain(&self) -> &Domain {
+        self.0.domain()
+    }
+
     /// How many requests the queue has room for.
     pub fn capacity(&self) -> usize {
         self.0.ledger.capacity()

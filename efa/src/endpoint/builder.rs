@@ -215,10 +215,11 @@ unsafe fn limits_of(endpoint: *mut fid_ep, device: &Device) -> Limits {
     if device.is_efa() {
         // SAFETY: passed on from the caller, and these options are sizes.
         let size = |name| unsafe { option::<usize>(endpoint, name) };
-        let Limits { max_message_len, max_rma_len, max_inline_len, .. } = &mut limits;
-        *max_message_len = size(FI_OPT_MAX_MSG_SIZE).unwrap_or(*max_message_len).min(MAX_TRANSFER);
-        *max_rma_len = size(FI_OPT_MAX_RMA_SIZE).unwrap_or(usize::MAX).min(*max_rma_len);
-        *max_inline_len = size(FI_OPT_INJECT_MSG_SIZE).unwrap_or(*max_inline_len).min(INLINE_ROOM);
+        let Limits { max_send_size, max_rma_size, max_inline_data, .. } = &mut limits;
+        *max_send_size = size(FI_OPT_MAX_MSG_SIZE).unwrap_or(*max_send_size).min(MAX_TRANSFER);
+        *max_rma_size = size(FI_OPT_MAX_RMA_SIZE).unwrap_or(usize::MAX).min(*max_rma_size);
+        *max_inline_data =
+            size(FI_OPT_INJECT_MSG_SIZE).unwrap_or(*max_inline_data).min(INLINE_ROOM);
     }
     limits
 }

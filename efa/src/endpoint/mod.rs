@@ -92,12 +92,12 @@ impl Endpoint {
 
     /// The longest send, in bytes. Reads and writes may be longer: see [`limits`](Self::limits).
     pub fn max_send_size(&self) -> usize {
-        self.limits.max_message_len
+        self.limits.max_send_size
     }
 
     /// How many bytes a request can carry inline.
     pub fn max_inline_data(&self) -> usize {
-        self.limits.max_inline_len
+        self.limits.max_inline_data
     }
 
     /// The most sends, writes and reads in flight.

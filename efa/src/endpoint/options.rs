@@ -3,7 +3,7 @@
 use crate::Peer;
 
 /// What a send's or a write's success means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CompletionLevel {
     /// The fabric has taken the data. It may not be in the peer's memory yet, and a software provider

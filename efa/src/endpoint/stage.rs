@@ -79,7 +79,7 @@ impl Endpoint {
             },
             tag,
             peer,
-            max_len: self.limits.max_message_len,
+            max_len: self.limits.max_send_size,
             remote_len: usize::MAX,
             max_pieces: usize::MAX,
         })
@@ -164,14 +164,14 @@ impl Endpoint {
             Verb::Write => (Access::REMOTE_WRITE, "the peer does not allow writes there"),
             _ => (Access::REMOTE_READ, "the peer does not allow reads there"),
         };
-        if self.limits.max_rma_len == 0 {
+        if self.limits.max_rma_size == 0 {
             return Err(unsupported("RMA"));
         } else if !remote.access.contains(right) {
             return Err(Error::new(ErrorKind::RemoteAccess, "post", cause));
         }
         Ok(Plan {
             order: Order { remote: remote.start, ..plan.order },
-            max_len: self.limits.max_rma_len,
+            max_len: self.limits.max_rma_size,
             remote_len: remote.len,
             max_pieces: self.limits.max_rma_pieces,
             ..plan
@@ -267,7 +267,7 @@ impl Endpoint {
 
     /// Stages a copy of `bytes`, and gives the request's id.
     pub(super) fn stage_inline(&mut self, plan: Plan, bytes: &[u8]) -> Result<(u64, Order, Piece)> {
-        let (len, limit) = (bytes.len(), self.limits.max_inline_len);
+        let (len, limit) = (bytes.len(), self.limits.max_inline_data);
         if len > limit {
             let cause = format!("{len} bytes exceed the inline limit of {limit}");
             return Err(Error::new(ErrorKind::TooLong, "post", cause));

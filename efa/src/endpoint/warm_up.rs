@@ -24,7 +24,7 @@ impl Endpoint {
         timeout: Option<Duration>,
     ) -> Result<()> {
         self.check_queue("warm_up", cq)?;
-        if self.limits.max_rma_len == 0 || peer.descriptor().probe.is_none() {
+        if self.limits.max_rma_size == 0 || peer.descriptor().probe.is_none() {
             // Such a NIC runs `efa-direct`, which has no handshake.
             return Ok(());
         }

@@ -55,8 +55,8 @@ fn a_name_with_a_nul_is_refused() {
 fn the_limits_are_the_fabrics_own() {
     let [efa, direct] = FABRICS.map(|fabric| *Network::new(fabric).node(0).endpoint.limits());
     let facts = |limits: Limits| {
-        let Limits { max_message_len, max_rma_len, max_inline_len, max_pieces, .. } = limits;
-        (max_message_len, max_rma_len, max_inline_len, max_pieces, limits.max_rma_pieces)
+        let Limits { max_send_size, max_rma_size, max_inline_data, max_pieces, .. } = limits;
+        (max_send_size, max_rma_size, max_inline_data, max_pieces, limits.max_rma_pieces)
     };
     assert_eq!(facts(efa), (1 << 30, 1 << 30, 128, 4, 1));
     // Its description claims messages of a gibibyte.
@@ -152,7 +152,7 @@ fn ordered_sends_meet_receives_in_order() {
 fn a_nic_without_rma_still_sends() {
     let network = Network::on(Provider::Direct, Mock::builder().efa_nic(EfaNic::WithoutRma));
     let mut pair = network.cold_pair();
-    assert_eq!(pair.a.endpoint.limits().max_rma_len, 0);
+    assert_eq!(pair.a.endpoint.limits().max_rma_size, 0);
     let error = ExposedMemory::new(&pair.b.domain, 4096, Access::REMOTE_WRITE).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     pair.a.endpoint.warm_up(&mut pair.a.cq, &pair.to_b, None).unwrap();

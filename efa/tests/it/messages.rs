@@ -49,7 +49,7 @@ fn an_empty_message_arrives(network: &Network) {
 
 fn the_longest_message_arrives(network: &Network) {
     let mut pair = network.pair();
-    let limit = pair.a.endpoint.limits().max_message_len;
+    let limit = pair.a.endpoint.limits().max_send_size;
     let bytes = pattern(limit.min(3 << 20));
     let pool =
         Pool::builder(2, bytes.len() + 1).register(&[&pair.a.domain, &pair.b.domain]).unwrap();
@@ -87,7 +87,7 @@ fn pieces_are_gathered_and_scattered(network: &Network) {
 
 fn inline_bytes_are_copied_at_once(network: &Network) {
     let mut pair = network.pair();
-    let limit = pair.a.endpoint.limits().max_inline_len;
+    let limit = pair.a.endpoint.limits().max_inline_data;
     let mut bytes = pattern(limit + 1);
     let error =
         pair.a.endpoint.post_send_inline(&pair.to_b, &bytes, 0, &SendOptions::new()).unwrap_err();

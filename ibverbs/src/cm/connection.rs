@@ -8,7 +8,7 @@ use crate::queue_pair::Breaker;
 use crate::sys::{self, rdma_cm_event_type as Type};
 
 /// How a [`Connection`] ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Ending {
     /// This side disconnected, and the peer has answered.

@@ -10,7 +10,7 @@ const FORMAT: Format = Format { fabric: Fabric::Verbs, kind: 1, version: 1, name
 pub(crate) const MAX_NUMBER: u32 = 0xff_ffff;
 
 /// Describes a queue pair to its peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueuePairDescriptor {
     pub(super) transport: TransportKind,
     pub(super) address: Address,

@@ -2,6 +2,7 @@
 //!
 //! Those that open the system's devices are ignored, and CI runs them on the stand-in libraries.
 
+mod api;
 mod efa;
 mod futures;
 mod migrating;

@@ -24,7 +24,7 @@ pub enum TargetKind {
 
 /// Describes a jetty, a group or a receive queue to a peer, who imports it as a
 /// [`Target`](crate::Target). It includes the token, so whoever has it may send there.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 #[doc(alias = "urma_rjetty_t", alias = "urma_rjfr_t")]
 pub struct JettyDescriptor {
     pub(crate) id: JettyId,

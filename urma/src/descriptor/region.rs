@@ -12,7 +12,7 @@ const FORMAT: Format = Format { fabric: Fabric::Urma, kind: 2, version: 1, name:
 
 /// Describes exposed memory to a peer, who imports it as a [`RemoteRegion`](crate::RemoteRegion). It
 /// includes the token, so whoever has it may use the memory.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 #[doc(alias = "urma_seg_t")]
 pub struct RegionDescriptor {
     pub(crate) eid: Eid,

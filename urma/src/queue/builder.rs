@@ -60,6 +60,12 @@ impl JettyBuilder {
     send_setters!();
     receive_setters!();
 
+    /// How many receives can be posted. The default is 128.
+    pub fn recv_depth(mut self, depth: u32) -> Self {
+        self.receive.depth = depth;
+        self
+    }
+
     /// Has its receives complete on another queue than its sends.
     pub fn recv_completion_queue(mut self, queue: &impl AsRef<CompletionQueueHandle>) -> Self {
         self.recv_queue = queue.as_ref().clone();

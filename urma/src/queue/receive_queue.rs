@@ -94,12 +94,13 @@ impl ReceiveQueueBuilder {
 impl ReceiveQueue {
     /// Creates an empty RM queue for `depth` receives, which complete on `queue`.
     pub fn new(queue: &impl AsRef<CompletionQueueHandle>, depth: u32) -> Result<Self> {
-        Self::builder(queue).recv_depth(depth).build()
+        Self::builder(queue, depth).build()
     }
 
-    /// Starts one whose receives complete on `queue`.
-    pub fn builder(queue: &impl AsRef<CompletionQueueHandle>) -> ReceiveQueueBuilder {
-        let (queue, receive) = (queue.as_ref().clone(), ReceiveSettings::default());
+    /// Starts one for `depth` receives, which complete on `queue`.
+    pub fn builder(queue: &impl AsRef<CompletionQueueHandle>, depth: u32) -> ReceiveQueueBuilder {
+        let (queue, receive) =
+            (queue.as_ref().clone(), ReceiveSettings { depth, ..Default::default() });
         ReceiveQueueBuilder { queue, mode: TransportMode::Rm, receive, pool: None }
     }
 
@@ -172,7 +173,8 @@ impl ReceiveQueue {
     /// Deletes it, and gives the completions of its receives that `queues` had not yet given out.
     ///
     /// It fails with [`ErrorKind::Busy`] while a clone or a jetty remains, and the last of those then
-    /// deletes it. If the deletion fails, its buffers are leaked.
+    /// deletes it. If the deletion fails, its buffers are leaked. A dropped jetty remains until it has
+    /// drained, so [`close`](crate::Jetty::close) the jetties first.
     #[doc(alias = "urma_delete_jfr")]
     pub fn close<'a>(
         self,
@@ -183,8 +185,9 @@ impl ReceiveQueue {
         // Deletion would purge the messages that have come.
         queue.iter_mut().try_for_each(|queue| queue.catch_up())?;
         drop(self.user);
-        let busy =
-            || Error::new(ErrorKind::Busy, "close", "a clone or a jetty still uses the queue");
+        let busy = || {
+            Error::new(ErrorKind::Busy, "close", "a clone or a jetty still uses the queue").with_cure("drop its clones and builders, and `close` its jetties: a dropped one lingers until it has drained")
+        };
         Arc::into_inner(self.jfr).ok_or_else(busy)?.delete()?;
         queue.map_or(Ok(Vec::new()), |queue| queue.catch_up().map(|()| queue.take_completions(id)))
     }

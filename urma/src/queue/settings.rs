@@ -184,12 +184,6 @@ macro_rules! send_setters {
 /// The methods of a builder that has `receive: ReceiveSettings`.
 macro_rules! receive_setters {
     () => {
-        /// How many receives can be posted. The default is 128.
-        pub fn recv_depth(mut self, depth: u32) -> Self {
-            self.receive.depth = depth;
-            self
-        }
-
         /// How many pieces a receive can have. The default is 1.
         pub fn max_recv_sge(mut self, pieces: u32) -> Self {
             self.receive.max_sge = pieces;

@@ -13,7 +13,7 @@ pub struct SendOptions {
 }
 
 /// When a request's bytes may be placed, relative to earlier requests to the same target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Default)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Default)]
 #[non_exhaustive]
 #[doc(alias = "urma_place_order_t")]
 pub enum Placement {

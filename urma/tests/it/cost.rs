@@ -10,7 +10,7 @@ fn cost(jetties: u32) -> (u64, u64) {
     let fabric = Fabric::new();
     let Pair { mut sender, mut a, mut b, .. } = Pair::new(&fabric);
     b.cq = CompletionQueue::new(&b.context, 2 * jetties + 8).unwrap();
-    let shared = ReceiveQueue::builder(&b.cq).recv_depth(8).refill_from(&b.pool).build().unwrap();
+    let shared = ReceiveQueue::builder(&b.cq, 8).refill_from(&b.pool).build().unwrap();
     let builder = Jetty::builder(&b.cq).send_depth(1).receive_queue(&shared);
     let crowd: Vec<_> = (0..jetties).map(|_| builder.build().unwrap()).collect();
     let target = a.import(&crowd[0].descriptor().unwrap());

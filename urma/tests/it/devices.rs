@@ -198,7 +198,7 @@ fn a_jetty_reserves_its_depths_and_its_marker() {
 fn modes_and_contexts_cannot_be_mixed() {
     let fabric = Fabric::new();
     let Pair { mut sender, receiver, target, a, b } = Pair::new(&fabric);
-    let datagrams = ReceiveQueue::builder(&a.cq).mode(TransportMode::Um).build().unwrap();
+    let datagrams = ReceiveQueue::builder(&a.cq, 128).mode(TransportMode::Um).build().unwrap();
     assert_eq!(kind(a.builder().receive_queue(&datagrams).build()), ErrorKind::InvalidInput);
     assert_eq!(
         kind(a.context.import_target::<Rm>(&datagrams.descriptor().unwrap())),

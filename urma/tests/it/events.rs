@@ -118,7 +118,7 @@ fn ports_and_devices_report_their_health() {
         for (fault, expected) in [
             (Fault::port_down(0, 1), Event::PortDown(0)),
             (Fault::port_up(0, 1), Event::PortActive(0)),
-            (Fault::device_fatal(0), Event::DeviceFatal),
+            (Fault::device_fatal(0), Event::DeviceFailed),
         ] {
             assert_eq!(events.poll().unwrap(), None);
             fabric.inject(fault);

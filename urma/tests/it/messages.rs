@@ -65,7 +65,7 @@ fn a_send_queue_reaches_a_receive_queue_directly() {
     everywhere(|fabric| {
         let (mut a, mut b) = (Host::new(fabric, 0), Host::new(fabric, 1));
         let mut sends = SendQueue::builder(&a.cq).build().unwrap();
-        let receives = ReceiveQueue::builder(&b.cq).recv_depth(4).build().unwrap();
+        let receives = ReceiveQueue::builder(&b.cq, 4).build().unwrap();
         assert_eq!(receives.refill(&b.pool).unwrap(), 4);
         let target = a.import::<Rm>(&receives.descriptor().unwrap());
         sends.post_send(&target, a.holding(b"direct"), 1).unwrap();

@@ -15,8 +15,7 @@ fn every_kind_of_request_crosses_between_processes() {
             [(); 2].map(|()| with_profile(profile).shared(folder.path()).build());
         let options = ContextOptions::new().eid_index(eid_index);
         let [mut a, mut b] = [0, 1].map(|index| Host::with(&fabrics[index], index, &options));
-        let shared =
-            ReceiveQueue::builder(&b.cq).recv_depth(4).refill_from(&b.pool).build().unwrap();
+        let shared = ReceiveQueue::builder(&b.cq, 4).refill_from(&b.pool).build().unwrap();
         let (mut sender, receiver) =
             (a.builder().build().unwrap(), b.builder().receive_queue(&shared).build().unwrap());
         let [target, direct] =

@@ -19,8 +19,7 @@ struct Crowd {
 impl Crowd {
     fn new(fabric: &Fabric) -> Self {
         let (a, b) = (Host::new(fabric, 0), Host::new(fabric, 1));
-        let shared =
-            ReceiveQueue::builder(&b.cq).recv_depth(8).refill_from(&b.pool).build().unwrap();
+        let shared = ReceiveQueue::builder(&b.cq, 8).refill_from(&b.pool).build().unwrap();
         Self { client: a.builder().build().unwrap(), shared, a, b }
     }
 
@@ -96,8 +95,7 @@ fn a_sleeper_refills_its_queue_once_the_pool_has_buffers_again() {
     let mut crowd = Crowd::new(&fabric);
     let scarce = Pool::new(&crowd.b.context, 1, 64).unwrap();
     crowd.shared.close([&mut crowd.b.cq]).unwrap();
-    crowd.shared =
-        ReceiveQueue::builder(&crowd.b.cq).recv_depth(1).refill_from(&scarce).build().unwrap();
+    crowd.shared = ReceiveQueue::builder(&crowd.b.cq, 1).refill_from(&scarce).build().unwrap();
     let (_jetty, target) = crowd.accept();
     crowd.send(&target, b"first");
     let first = crowd.b.success();
@@ -158,12 +156,8 @@ fn a_hint_chooses_the_member_of_a_group() {
     let fabric = Fabric::new();
     let Pair { sender: mut client, receiver: _receiver, a, mut b, .. } = Pair::new(&fabric);
     let group = JettyGroup::new(&b.context).unwrap();
-    let shared = ReceiveQueue::builder(&b.cq)
-        .group(&group)
-        .recv_depth(8)
-        .refill_from(&b.pool)
-        .build()
-        .unwrap();
+    let shared =
+        ReceiveQueue::builder(&b.cq, 8).group(&group).refill_from(&b.pool).build().unwrap();
     let builder = b.builder().send_depth(1).group(&group).receive_queue(&shared);
     let members: Vec<_> = (0..32).map(|_| builder.build().unwrap()).collect();
     assert_eq!(kind(builder.build()), ErrorKind::Exhausted);

@@ -56,7 +56,7 @@ fn scenario(fabric: &Fabric, books: &mut Books) -> Result<()> {
         (CompletionQueue::new(&a, 1024)?, CompletionQueue::builder(&b, 1024).events(true).build()?);
     let group = (!b.device().is_bonding()).then(|| JettyGroup::new(&b)).transpose()?;
     let shared =
-        group.iter().fold(ReceiveQueue::builder(&cq_b), ReceiveQueueBuilder::group).build()?;
+        group.iter().fold(ReceiveQueue::builder(&cq_b, 128), ReceiveQueueBuilder::group).build()?;
     let server = group
         .iter()
         .fold(Jetty::builder(&cq_b), JettyBuilder::group)

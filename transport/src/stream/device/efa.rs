@@ -28,14 +28,14 @@ struct EfaLink {
 pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let EfaNic { domain } = EfaNic::first(config)?;
     let (name, limits) = (domain.device().name(), domain.device().limits());
-    let mut shape = Shape::new(name, config, limits.max_message_len, limits.max_recv_depth);
+    let mut shape = Shape::new(name, config, limits.max_send_size, limits.max_recv_depth);
     shape.sends = shape.sends.min(limits.max_send_depth as usize);
     let (sends, receives) = (shape.sends as u32, shape.receives as u32);
     let queue = CompletionQueue::builder(&domain, sends + receives)
         .events(config.polling.uses_events())
         .build()?;
     let endpoint = Endpoint::builder(&queue).send_depth(sends).recv_depth(receives).build()?;
-    shape.message_size = config.message_size.min(endpoint.limits().max_message_len);
+    shape.message_size = config.message_size.min(endpoint.limits().max_send_size);
     let (peers, descriptor) = (endpoint.address_vector().clone(), endpoint.descriptor().to_bytes());
     let device = Efa { endpoint: Arc::new(Mutex::new(endpoint)), peers, descriptor, domain };
     Hub::start(device, queue, shape, config, stats)

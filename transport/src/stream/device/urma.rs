@@ -37,11 +37,11 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let UrmaNic { context } = UrmaNic::first(config)?;
     let (limits, longest) = (context.attributes(), context.max_send_size(TransportMode::Rm));
     let mut shape = Shape::new(context.device().name(), config, longest, limits.max_recv_depth());
-    let capacity = shape.fit_send_queues(limits.max_completion_queue_capacity());
+    let capacity = shape.fit_send_queues(limits.max_completions());
     let queue = CompletionQueue::builder(&context, capacity as _)
         .events(config.polling.uses_events())
         .build()?;
-    let receives = ReceiveQueue::builder(&queue).recv_depth(shape.receives as u32).build()?;
+    let receives = ReceiveQueue::builder(&queue, shape.receives as u32).build()?;
     let builder = Jetty::builder(&queue).send_depth(SEND_DEPTH as u32).receive_queue(&receives);
     let builder = configure(builder, config);
     let events = match AsyncEvents::new(&context) {
@@ -59,7 +59,7 @@ impl Incidents for AsyncEvents {
         use Event::*;
         Ok(match AsyncEvents::next(self).await? {
             event @ JettyFailed(id) => Some(Incident::QueueFailed(id, reported(event))),
-            event @ (DeviceFatal | CompletionQueueFailed(_) | ReceiveQueueFailed(_)) => {
+            event @ (DeviceFailed | CompletionQueueFailed(_) | ReceiveQueueFailed(_)) => {
                 Some(Incident::DeviceFailed(reported(event)))
             }
             PortDown(_) | EidChanged(_) => Some(Incident::PortChanged),

@@ -60,7 +60,7 @@ pub(super) fn start(
 ) -> Result<(Arc<dyn Rail>, NicInfo)> {
     let (domain, polling, stats) = (nic.domain, config.polling, stats.clone());
     let device = domain.device();
-    if device.limits().max_rma_len == 0 {
+    if device.limits().max_rma_size == 0 {
         let cause = format!("{} has no RMA", device.name());
         return Err(Error::new(ErrorKind::Unsupported, "open", cause));
     }
@@ -120,7 +120,7 @@ impl Rail for EfaRail {
             let held = shared.endpoint.clone().try_read_owned().map_err(|_| replaced())?;
             let endpoint =
                 OwnedRwLockReadGuard::try_map(held, Option::as_ref).map_err(|_| replaced())?;
-            let max_len = endpoint.with(|endpoint| endpoint.limits().max_rma_len);
+            let max_len = endpoint.with(|endpoint| endpoint.limits().max_rma_size);
             Ok(Box::new(EfaLink { endpoint, peer, max_len, shared, rail: self }))
         });
         Ok((ours, connect))

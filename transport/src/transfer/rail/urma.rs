@@ -30,7 +30,7 @@ struct UrmaRail {
 
 pub(super) fn start(nic: UrmaNic, config: &Config, _: &Stats) -> Result<(Arc<dyn Rail>, NicInfo)> {
     let context = nic.context;
-    let capacity = CAPACITY.min(context.attributes().max_completion_queue_capacity());
+    let capacity = CAPACITY.min(context.attributes().max_completions());
     let queue = CompletionQueue::builder(&context, capacity).events(config.polling.uses_events());
     let driver = Driver::spawn_with(queue.build()?, config.polling)?;
     let builder = configure(Jetty::builder(&driver), config).recv_depth(1);
