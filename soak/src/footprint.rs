@@ -29,12 +29,14 @@ static HEAP: Counting = Counting(AtomicUsize::new(0));
 
 /// Each measure, and how far it may vary as tables and pools reach their high-water marks: a share in
 /// percent and a constant. A leak for each connection would exceed that within seconds.
-const MEASURES: [(&str, u64, u64); 6] = [
+const MEASURES: [(&str, u64, u64); 7] = [
     ("KiB of heap", 10, 256),
     ("KiB resident", 10, 4096),
     ("mappings", 10, 16),
     ("descriptors", 0, 0),
     ("threads", 0, 0),
+    // A blocking pool keeps as many as were ever busy at once.
+    ("pooled threads", 50, 4),
     ("objects in the mock", 0, 32),
 ];
 
@@ -42,20 +44,24 @@ const MEASURES: [(&str, u64, u64); 6] = [
 pub struct Footprint([u64; MEASURES.len()]);
 
 impl Footprint {
-    pub const HEADING: &str =
-        "seconds     heap KiB resident KiB     mappings  descriptors      threads      objects";
+    pub const HEADING: &str = "seconds     heap KiB resident KiB     mappings  descriptors      threads       pooled      objects";
 
     pub fn now(objects: u64) -> Result<Self> {
         let heap = HEAP.0.load(Ordering::Relaxed) as u64 >> 10;
         let status = fs::read_to_string("/proc/self/status")?;
-        let field = |name: &str| {
-            let line = status.lines().find_map(|line| line.strip_prefix(name));
-            let value = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
-            value.ok_or_else(|| format!("/proc/self/status has no {name}"))
-        };
+        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        let resident = resident.and_then(|line| line.split_whitespace().next());
+        let resident = resident.ok_or("/proc/self/status has no VmRSS")?.parse()?;
         let mappings = fs::read_to_string("/proc/self/maps")?.lines().count() as u64;
         let descriptors = fs::read_dir("/proc/self/fd")?.count() as u64;
-        Ok(Self([heap, field("VmRSS:")?, mappings, descriptors, field("Threads:")?, objects]))
+        let (mut threads, mut pooled) = (0, 0);
+        for task in fs::read_dir("/proc/self/task")? {
+            // A thread may end meanwhile.
+            if let Ok(name) = fs::read_to_string(task?.path().join("comm")) {
+                *if name.starts_with("tokio") { &mut pooled } else { &mut threads } += 1;
+            }
+        }
+        Ok(Self([heap, resident, mappings, descriptors, threads, pooled, objects]))
     }
 }
 

@@ -5,6 +5,7 @@ mod footprint;
 mod message;
 mod queues;
 mod streams;
+mod transfers;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -51,6 +52,9 @@ const WORKLOADS: &[(&str, Start)] = &[
     ("streams on verbs", |_| streams::start(Fabric::Verbs)),
     ("streams on urma", |_| streams::start(Fabric::Urma)),
     ("streams on efa", |_| streams::start(Fabric::Efa)),
+    ("transfers on verbs", |_| transfers::start(Fabric::Verbs)),
+    ("transfers on urma", |_| transfers::start(Fabric::Urma)),
+    ("transfers on efa", |_| transfers::start(Fabric::Efa)),
 ];
 
 struct Running {
