@@ -114,6 +114,8 @@ pub struct AsyncCompletionQueue<Q: Pollable> {
     pub(super) janitor: Janitor,
     must_yield: bool,
     idle_since: Option<Instant>,
+    /// Spinning that the caller has asked for: not yet begun, and when what has begun ends.
+    extra_spin: (Duration, Option<Instant>),
     /// When the caller wants to try again, and since when it has been trying.
     retry_at: Option<Instant>,
     retrying_since: Option<Instant>,
@@ -145,6 +147,7 @@ impl<Q: Pollable> AsyncCompletionQueue<Q> {
             janitor,
             must_yield: false,
             idle_since: None,
+            extra_spin: (Duration::ZERO, None),
             retry_at: None,
             retrying_since: None,
         })
@@ -162,6 +165,22 @@ impl<Q: Pollable> AsyncCompletionQueue<Q> {
     /// What posters ring.
     pub fn alarm(&self) -> Alarm {
         self.alarm.clone()
+    }
+
+    /// Puts the next sleep off by `time`, for a caller that knows more to be on its way. Calls add up,
+    /// to at most 200 µs ahead. It does nothing if [`Polling`] says not to spin.
+    #[inline]
+    pub fn spin_longer(&mut self, time: Duration) {
+        self.extra_spin.0 = self.extra_spin.0.saturating_add(time);
+    }
+
+    fn has_extra_spin(&mut self, now: Instant) -> bool {
+        const LONGEST: Duration = Duration::from_micros(200);
+        let (added, end) = std::mem::take(&mut self.extra_spin);
+        let left = end.map_or(Duration::ZERO, |end| end.saturating_duration_since(now));
+        let left = left.saturating_add(added).min(LONGEST);
+        self.extra_spin.1 = (!left.is_zero() && !self.polling.spin.is_zero()).then(|| now + left);
+        self.extra_spin.1.is_some()
     }
 
     /// Has the next batch come soon, even if it is empty: for a post that met back-pressure which no
@@ -236,7 +255,7 @@ impl<Q: Pollable> AsyncCompletionQueue<Q> {
             return yield_now(cx);
         }
         let idle = now - *self.idle_since.get_or_insert(now);
-        if idle < self.polling.spin {
+        if idle < self.polling.spin || self.has_extra_spin(now) {
             return yield_now(cx);
         }
         let mut pause = Some(self.polling.pause(idle));

@@ -31,6 +31,10 @@ impl Stock {
         self.pools.iter().map_while(OnceLock::get).find_map(Pool::try_take)
     }
 
+    pub fn available(&self) -> usize {
+        self.pools.iter().map_while(OnceLock::get).map(Pool::available).sum()
+    }
+
     /// Notes that it ran out, and says whether that is a new reason to grow.
     pub fn note_shortage(&self) -> bool {
         self.count.load(Ordering::Relaxed) < self.limit

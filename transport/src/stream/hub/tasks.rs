@@ -20,6 +20,9 @@ use crate::stream::wire::{Header, Violation};
 const RETRY: Duration = Duration::from_millis(1);
 /// How soon registering is tried again, after a refusal such as the locked-memory limit's.
 const REGISTRATION_RETRY: Duration = Duration::from_secs(5);
+/// A peer needs longer to copy a long frame than the usual spin lasts, so a flow of them would have
+/// the driver sleep and wake for each. This keeps it awake from half a gigabyte a second.
+const SPIN_NANOS_PER_BYTE: u64 = 2;
 /// The most connections that the dispatcher serves before it lets other tasks run.
 const ROUND: usize = 64;
 
@@ -73,8 +76,9 @@ impl Drop for Driven {
 async fn drive(driven: Driven, mut queue: AsyncCompletionQueue<impl Pollable>) {
     let mut failed_receives = 0;
     loop {
-        let mut held = None;
+        let (mut held, mut bytes) = (None, 0);
         let batch = queue.batch(|completion| {
+            bytes += completion.byte_len() as u64;
             if let Some(hub) = held.get_or_insert_with(|| driven.0.upgrade()) {
                 hub.complete(completion, &mut failed_receives);
             }
@@ -82,6 +86,7 @@ async fn drive(driven: Driven, mut queue: AsyncCompletionQueue<impl Pollable>) {
         if let Err(error) = batch.await {
             return driven.0.upgrade().into_iter().for_each(|hub| hub.fail(&error));
         }
+        queue.spin_longer(Duration::from_nanos(bytes * SPIN_NANOS_PER_BYTE));
     }
 }
 
@@ -171,7 +176,8 @@ impl Hub {
             self.dispatcher.notify_one();
         }
         if self.has_new_room.swap(false, Ordering::Relaxed) || is_time {
-            let waiting = lock(&self.stalled).len().min(ROUND);
+            let room = self.sends.available().min(ROUND);
+            let waiting = lock(&self.stalled).len().min(room);
             for token in std::iter::from_fn(|| lock(&self.stalled).pop_front()).take(waiting) {
                 table.by_token(token).into_iter().for_each(|connection| connection.resume());
             }

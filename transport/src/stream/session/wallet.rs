@@ -49,8 +49,10 @@ impl Wallet {
     /// The next frame's header, if `backlog` more are ready behind it. There must be a credit.
     pub fn header(&self, len: u32, backlog: u64) -> Header {
         let is_last = self.credits() == 1;
-        // Asking now spares a run of small writes a trip through the control socket.
-        let expects_more = is_last && len > 0 && self.streak >= STREAK;
+        // Asking now spares a run of small writes a trip through the control socket. A peer that gave
+        // only what was asked for is short of receives, and is not asked for one that may go unused.
+        let was_unasked = self.wanted <= self.spent();
+        let expects_more = is_last && was_unasked && len > 0 && self.streak >= STREAK;
         let backlog = backlog.clamp(expects_more.into(), MAX_CREDITS);
         let wanted = self.wanted.max(self.spent() + 1 + backlog);
         let is_blocked = is_last && backlog > 0;
