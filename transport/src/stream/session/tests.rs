@@ -283,6 +283,24 @@ fn a_reader_that_sleeps_for_minutes_loses_nothing() {
 }
 
 #[test]
+fn a_want_that_a_late_release_cancelled_is_made_again() {
+    let mut pair = Pair::new(1, true);
+    pair.step(0, Step::Write(10_000));
+    while pair.sides[0].frames.is_empty() {
+        [0, 1].into_iter().for_each(|side| pair.step(side, Step::Control));
+    }
+    let [from, to] = &mut pair.sides;
+    to.session.on_frame(&mut from.frames.remove(0), || None).unwrap();
+    from.session.on_completed(true);
+    to.session.on_control(Control::Release(0)).unwrap();
+    pair.step(1, Step::Read(usize::MAX));
+    pair.deliver_all();
+    assert!(pair.sides[0].ready > 0);
+    pair.pass(2);
+    pair.drain();
+}
+
+#[test]
 fn each_forgery_is_named() {
     let frame = |sequence, granted, len: u32| {
         let header = Header { sequence, granted, len, ..Header::default() };

@@ -37,6 +37,7 @@ impl<B: Deref<Target = [u8]>> Session<B> {
         self.wallet.end_streak();
         self.lender.decay();
         if is_idle {
+            self.wallet.repeat_want();
             self.rest();
         }
 

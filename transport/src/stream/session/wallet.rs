@@ -72,6 +72,12 @@ impl Wallet {
         self.streak = 0;
     }
 
+    /// Has a want that is still unmet announced again. A frame that was sent after a release can still
+    /// arrive before it, and so lose its want.
+    pub fn repeat_want(&mut self) {
+        self.announced_want = 0;
+    }
+
     /// Gives every credit back. A writer that still waits must [`want`](Self::want) again.
     pub fn release(&mut self) {
         if self.credits() > 0 {

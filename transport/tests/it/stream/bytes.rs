@@ -87,7 +87,7 @@ async fn both_directions_run_at_once(net: &Net) {
 
 async fn many_connections_share_a_few_buffers(net: &Net) {
     let hosts = net.hosts_with(|config| config.receive_buffers(16).send_buffers(4)).await;
-    echo_on_many(net, hosts, 20 + net.scaled(20), net.scaled(100_000)).await;
+    echo_on_many(net, hosts, 16 + net.scaled(24), net.scaled(100_000)).await;
 }
 
 #[test]

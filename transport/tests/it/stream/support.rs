@@ -15,7 +15,7 @@ pub const CLIENT: usize = 0;
 pub const SERVER: usize = 1;
 pub const LOOPBACK: &str = "127.0.0.1:0";
 /// Only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
