@@ -36,7 +36,6 @@ fn blocks<'a>(lines: impl Iterator<Item = &'a str>, fence: &str) -> Vec<String> 
 }
 
 #[test]
-#[ignore = "some pages have no tests yet"]
 fn every_sample_is_run() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let read = |path: &PathBuf| fs::read_to_string(path).unwrap();
