@@ -27,13 +27,13 @@ async fn short_connections_come_and_go(net: &Net) {
     assert_eq!(hosts.server.stats().get(Counter::RdmaConnectionsEnded), count as u64);
 }
 
+/// A mock that keeps as little on the heap as it can.
+fn quiet(kind: Kind) -> Net {
+    Net::with(kind, Builder::default().watch_buffers(false).remember_destroyed(16))
+}
+
 fn measure(test: impl AsyncFn(&Net)) {
-    heap::alone(|| {
-        for kind in ONE_OF_EACH {
-            Net::with(kind, Builder::default().watch_buffers(false).remember_destroyed(16))
-                .run(&test);
-        }
-    });
+    heap::alone(|| ONE_OF_EACH.into_iter().for_each(|kind| quiet(kind).run(&test)));
 }
 
 /// Heap and registered memory.
@@ -41,8 +41,7 @@ fn memory(net: &Net) -> usize {
     heap::bytes() + net.mock().counters().locked_bytes as usize
 }
 
-/// Gives the growth of the heap. Nothing else may grow.
-async fn growth_over(net: &Net, warm_up: usize, count: usize) -> usize {
+async fn leave_no_growth(net: &Net, warm_up: usize, count: usize) {
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let hosts = net.hosts().await;
     come_and_go(net, &hosts, warm_up).await;
@@ -54,22 +53,32 @@ async fn growth_over(net: &Net, warm_up: usize, count: usize) -> usize {
         (net.mock().counters().locked_bytes, descriptors()),
         (before.1.locked_bytes, before.2)
     );
-    heap::bytes().saturating_sub(before.0)
+    // A completion queue frees its routing tables only after its last queue has been torn down.
+    until(|| heap::bytes() < before.0 + (64 << 10)).await;
+    println!("{:?}: {} bytes more", net.kind, heap::bytes().saturating_sub(before.0));
 }
 
 #[test]
-fn short_connections_leave_no_object_or_descriptor() {
-    measure(async |net| _ = growth_over(net, 20, 200).await);
+fn short_connections_leave_no_growth() {
+    measure(async |net| leave_no_growth(net, 20, 200).await);
 }
 
 #[test]
 #[ignore = "slow: .ci/steps/50-streams runs it"]
-fn soak_ten_thousand_short_connections_leave_no_growth() {
-    measure(async |net| {
-        let growth = growth_over(net, 200, 10_000).await;
-        println!("{:?}: {growth} bytes more", net.kind);
-        assert!(growth < 64 << 10);
-    });
+fn soak_ten_thousand_connections_on_verbs() {
+    heap::alone(|| quiet(Kind::Verbs).run(async |net| leave_no_growth(net, 200, 10_000).await));
+}
+
+#[test]
+#[ignore = "slow: .ci/steps/50-streams runs it"]
+fn soak_ten_thousand_connections_on_urma() {
+    heap::alone(|| quiet(Kind::UrmaRtp).run(async |net| leave_no_growth(net, 200, 10_000).await));
+}
+
+#[test]
+#[ignore = "slow: .ci/steps/50-streams runs it"]
+fn soak_ten_thousand_connections_on_efa() {
+    heap::alone(|| quiet(Kind::Efa).run(async |net| leave_no_growth(net, 200, 10_000).await));
 }
 
 #[test]
