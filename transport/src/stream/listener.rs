@@ -138,7 +138,8 @@ impl Handshakes {
     }
 
     async fn admit(&mut self) -> (Option<OwnedSemaphorePermit>, oneshot::Receiver<()>) {
-        if self.places.available_permits() == 0 || self.started.len() > 2 * self.limit {
+        let under_way = self.limit - self.places.available_permits();
+        if under_way == self.limit || self.started.len() > 2 * under_way {
             self.started.retain(|(_, sender)| !sender.is_closed());
         }
         let mut place = pin!(self.places.clone().acquire_owned());
