@@ -62,7 +62,7 @@ int urma_query_device(void *device, uint32_t *attr)
 	enum { PORT_CNT = 192 / 4, PORT_STATE = 200 / 4, ACTIVE = 4 };
 	memset(attr, 0, 368);
 	for (int word = FIRST_LIMIT; word <= MAX_MSG_SIZE; word++)
-		attr[word] = RING;
+		attr[word] = word == MAX_MSG_SIZE ? RING : 1 << 20;
 	attr[TRANS_MODE] = 7;
 	attr[PORT_CNT] = 1;
 	attr[PORT_STATE] = ACTIVE;
