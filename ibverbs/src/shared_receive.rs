@@ -156,9 +156,20 @@ impl SharedReceiveQueue {
     }
 
     /// Offers `sink` for one message. The completion has `tag`, and gives `sink` back filled.
-    #[inline]
+    #[inline(always)]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn post_recv<P: Sink>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
+        match &mut self.poster {
+            Some(poster) => poster.receive(sink, tag),
+            None => {
+                self.post_under_lock(sink, tag)?;
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn post_under_lock<P: Sink>(&mut self, sink: P, tag: u64) -> Result<(), Refused<P>> {
         self.with_poster(|poster| match poster {
             Some(poster) => poster.receive(sink, tag),
             None => Err(Refused::new(Error::queue_full(), Some(sink))),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::Fetched;
+use super::{BATCH, Fetched};
 use super::lane::Ring;
 use crate::wait::Deadline;
 
@@ -55,7 +55,7 @@ unsafe impl Sync for Task {}
 /// The poller's tasks that are not due yet.
 #[derive(Default)]
 pub(super) struct Agenda {
-    awaiting_signal: Vec<(Arc<Signal>, Deadline, Task)>,
+    awaiting_signal: VecDeque<(Arc<Signal>, Deadline, Task)>,
     /// Each is due when `clock` reaches its time.
     awaiting_drain: VecDeque<(u64, Task)>,
     /// Counts records read, and jumps when the queue is found empty. Under a flood it never is,
@@ -80,18 +80,31 @@ impl Agenda {
         match until {
             Until::Drained => self.awaiting_drain.push_back((self.clock + capacity as u64, task)),
             Until::Signalled(signal, deadline) => {
-                self.awaiting_signal.push((signal, deadline, task))
+                self.awaiting_signal.push_back((signal, deadline, task))
             }
         }
     }
 
-    /// Starts the wait for a drain of each task whose signal or deadline has come.
+    /// Starts the wait for a drain of tasks whose signal or deadline has come.
+    ///
+    /// It takes the tasks in turn, and stops after a batch that must wait on. A poll then costs the same
+    /// however many queues are closing.
     pub fn check_signals(&mut self, capacity: usize) {
-        let ready = self
-            .awaiting_signal
-            .extract_if(.., |(signal, deadline, _)| signal.is_raised() || deadline.has_passed());
-        let due = self.clock + capacity as u64;
-        self.awaiting_drain.extend(ready.map(|(_, _, task)| (due, task)));
+        let (due, mut waiting) = (self.clock + capacity as u64, 0);
+        for _ in 0..self.awaiting_signal.len() {
+            match self.awaiting_signal.pop_front() {
+                Some((signal, deadline, task)) if signal.is_raised() || deadline.has_passed() => {
+                    self.awaiting_drain.push_back((due, task));
+                }
+                not_yet => {
+                    self.awaiting_signal.extend(not_yet);
+                    waiting += 1;
+                    if waiting == BATCH {
+                        break;
+                    }
+                }
+            }
+        }
     }
 
     /// Notes a read of the completion queue that began after every task was added.
@@ -106,6 +119,6 @@ impl Agenda {
 
     pub fn pop_any(&mut self) -> Option<Task> {
         let task = self.awaiting_drain.pop_front().map(|(_, task)| task);
-        task.or_else(|| self.awaiting_signal.pop().map(|(_, _, task)| task))
+        task.or_else(|| self.awaiting_signal.pop_back().map(|(_, _, task)| task))
     }
 }

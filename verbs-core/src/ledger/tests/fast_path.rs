@@ -132,3 +132,22 @@ fn a_stack_keeps_buffers_as_they_are_and_returns_them_to_their_pools() {
     drop(stack);
     assert_eq!((left.lent(), right.lent(), BufferStack::new().pop().is_none()), (0, 0, true));
 }
+
+#[test]
+fn a_poll_looks_at_one_batch_of_waiting_chores_and_overlooks_none() {
+    let mut rig = Rig::<InOrder>::new(1, 1);
+    let (ran, has_run) = mpsc::channel();
+    let signals: Vec<_> = (0..3 * BATCH).map(|_| Arc::<Signal>::default()).collect();
+    for (index, signal) in signals.iter().enumerate() {
+        let (until, ran) = (Until::Signalled(signal.clone(), Deadline::after(None)), ran.clone());
+        rig.poller.ledger().defer(until, move || ran.send(index).unwrap());
+    }
+    signals[3 * BATCH - 1].raise();
+    for expected in [None, None, Some(3 * BATCH - 1)] {
+        rig.poll();
+        assert_eq!(has_run.try_recv().ok(), expected);
+    }
+    signals.iter().for_each(|signal| signal.raise());
+    rig.poll();
+    assert_eq!(has_run.try_iter().count(), 3 * BATCH - 1);
+}
