@@ -1,5 +1,6 @@
 //! Development tasks.
 
+mod bench;
 mod dist;
 mod shell;
 
@@ -8,6 +9,7 @@ use std::process::ExitCode;
 use shell::{Result, cargo, run};
 
 const USAGE: &str = "usage: cargo xtask bindgen [--check] [CRATE]...
+       cargo xtask bench [--rounds N] [PART]...
        cargo xtask dist [--debug] DIR
        cargo xtask soak [--seconds 600] [--seed N] [--only NAME]";
 
@@ -17,6 +19,7 @@ fn dispatch(arguments: &[String]) -> Result<()> {
             .args(["run", "--quiet", "--package", "xtask", "--bin", "xtask-bindgen"])
             .args(["--features", "generator", "--"])
             .args(rest)),
+        [task, rest @ ..] if task == "bench" => bench::bench(rest),
         [task, folder] if task == "dist" && !folder.starts_with('-') => {
             dist::dist(folder.as_ref(), false)
         }

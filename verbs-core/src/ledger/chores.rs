@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{BATCH, Fetched};
 use super::lane::Ring;
+use super::{BATCH, Fetched};
 use crate::wait::Deadline;
 
 /// A flag that one thread raises and another watches.
