@@ -1,6 +1,7 @@
 /* The yardstick's loop in plain C, for the null liburma only, which needs no real set-up.
- * Usage: baseline_urma MESSAGES (a multiple of 16). Link it with null_urma.c built as liburma.so.0. */
+ * Usage: baseline_urma single|batch MESSAGES (a multiple of 16). */
 #include <stdlib.h>
+#include <string.h>
 
 #include "null_urma.h"
 
@@ -8,15 +9,34 @@ enum { DEPTH = 16, SIZE = 64 };
 
 void *urma_create_jfc(void), *urma_register_seg(void), *urma_import_jetty(void);
 
-int main(int argc, char **argv)
+static inline __attribute__((always_inline)) int run(int is_batch, long messages)
 {
 	static char memory[2 * DEPTH * SIZE];
-	long messages = atol(argv[1]), received = 0;
+	long received = 0;
 	void *jfc = urma_create_jfc(), *segment = urma_register_seg(), *itself = urma_import_jetty();
 	struct jetty *jetty = urma_create_jetty(NULL, NULL);
+	struct sge sinks[DEPTH], sources[DEPTH];
+	struct recv_wr recvs[DEPTH], *bad_in_recvs;
+	struct send_wr sends[DEPTH], *bad_in_sends;
+	for (int i = 0; is_batch && i < DEPTH; i++) {
+		int is_last = i == DEPTH - 1;
+		recvs[i] = (struct recv_wr){.src = {&sinks[i], 1}, .next = is_last ? NULL : &recvs[i + 1]};
+		sends[i] = (struct send_wr){.src = {&sources[i], 1}, .opcode = OPC_SEND, .flag = SIGNALLED,
+					    .next = is_last ? NULL : &sends[i + 1]};
+	}
 
 	for (long sent = 0; sent < messages; sent += DEPTH) {
-		for (int i = 0; i < DEPTH; i++) {
+		for (int i = 0; is_batch && i < DEPTH; i++) {
+			sinks[i] = (struct sge){(uintptr_t)memory + 2 * i * SIZE, SIZE, segment};
+			sources[i] = (struct sge){sinks[i].addr + SIZE, SIZE, segment};
+			recvs[i].id = 2 * i;
+			sends[i].id = 2 * i + 1;
+			sends[i].target = itself;
+		}
+		if (is_batch && (urma_post_jetty_recv_wr(jetty, recvs, &bad_in_recvs) ||
+				 urma_post_jetty_send_wr(jetty, sends, &bad_in_sends)))
+			return 1;
+		for (int i = 0; !is_batch && i < DEPTH; i++) {
 			struct sge into = {(uintptr_t)memory + 2 * i * SIZE, SIZE, segment};
 			struct recv_wr recv = {.id = 2 * i, .src = {&into, 1}}, *bad_recv;
 			if (urma_post_jetty_recv_wr(jetty, &recv, &bad_recv))
@@ -42,4 +62,9 @@ int main(int argc, char **argv)
 		}
 	}
 	return received != messages * SIZE;
+}
+
+int main(int argc, char **argv)
+{
+	return strcmp(argv[1], "batch") ? run(0, atol(argv[2])) : run(1, atol(argv[2]));
 }

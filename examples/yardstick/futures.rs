@@ -3,8 +3,9 @@
 
 use rdma_examples::{Fabric, Result};
 use verbs_core::tokio::Polling;
-use verbs_core::{Buffer, Pool};
+use verbs_core::{Operation, Pool};
 
+use crate::buffers::{fill, for_each_message};
 use crate::{DEPTH, SIZE};
 
 const CAPACITY: u32 = 4 * DEPTH as u32;
@@ -15,31 +16,21 @@ macro_rules! rounds {
         let mut buffers = fill(&Pool::new($domain, 2 * DEPTH, SIZE)?)?;
         let (mut sends, mut received) = ([const { None }; DEPTH], 0);
         for _ in 0..$rounds {
-            for index in 0..DEPTH {
-                let Some(sink) = buffers[2 * index].take() else { return lost() };
+            for send in &mut sends {
+                let Some(sink) = buffers.sinks.pop() else { return lost() };
                 $queue.post_recv(sink).await?;
-                let Some(source) = buffers[2 * index + 1].take() else { return lost() };
-                sends[index] = Some($queue.post_send($($peer,)? source).await?);
+                let Some(source) = buffers.sources.pop() else { return lost() };
+                *send = Some($queue.post_send($($peer,)? source).await?);
             }
-            for index in 0..DEPTH {
-                let Some(send) = &mut sends[index] else { return lost() };
-                buffers[2 * index + 1] = Some(send.await?);
+            for send in sends.iter_mut().flatten() {
+                buffers.sources.push(send.await?);
                 let message = $queue.next_message().await?;
                 received += message.byte_len();
-                buffers[2 * index] = message.into_buffer();
+                buffers.put_back(Operation::Receive, message.into_buffer());
             }
         }
         Ok(received)
     }};
-}
-
-/// Receives are at even places, and sends at odd ones.
-fn fill(pool: &Pool) -> Result<[Option<Buffer>; 2 * DEPTH]> {
-    let mut buffers = [const { None }; 2 * DEPTH];
-    for place in &mut buffers {
-        *place = Some(pool.take_copy(&[0; SIZE])?);
-    }
-    Ok(buffers)
 }
 
 #[cold]
@@ -86,7 +77,7 @@ async fn verbs(rounds: usize) -> Result<usize> {
 
 async fn batched(rounds: usize) -> Result<usize> {
     use ibverbs::tokio::AsyncCompletionQueue;
-    use ibverbs::{Completion, CompletionQueue, Device, Operation, ProtectionDomain};
+    use ibverbs::{Completion, CompletionQueue, Device, ProtectionDomain};
 
     let context = Device::first()?.open()?;
     let domain = ProtectionDomain::new(&context)?;
@@ -95,23 +86,23 @@ async fn batched(rounds: usize) -> Result<usize> {
     let mut cq = AsyncCompletionQueue::new(cq, Polling::busy())?;
     let (mut buffers, mut received) = (fill(&Pool::new(&domain, 2 * DEPTH, SIZE)?)?, 0);
     for _ in 0..rounds {
-        for index in 0..DEPTH {
-            let Some(sink) = buffers[2 * index].take() else { return lost() };
-            qp.post_recv(sink, 2 * index as u64)?;
-            let Some(source) = buffers[2 * index + 1].take() else { return lost() };
-            qp.post_send(source, 2 * index as u64 + 1)?;
-        }
-        let mut left = buffers.len();
+        for_each_message(&mut buffers, |sink, source| {
+            qp.post_recv(sink.0, sink.1)?;
+            Ok(qp.post_send(source.0, source.1)?)
+        })?;
+        let (mut left, mut all_ok) = (2 * DEPTH, true);
         while left > 0 {
             let each = |completion: Completion| {
+                all_ok &= completion.is_ok();
                 if completion.operation() == Operation::Receive {
                     received += completion.byte_len();
                 }
-                let place = completion.tag() as usize % buffers.len();
-                let is_ok = completion.is_ok();
-                buffers[place] = completion.into_buffer().filter(|_| is_ok);
+                buffers.put_back(completion.operation(), completion.into_buffer());
             };
             left -= cq.batch(each).await?;
+        }
+        if !all_ok {
+            return Err("a request failed".into());
         }
     }
     Ok(received)
