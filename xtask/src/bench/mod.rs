@@ -51,7 +51,7 @@ impl Bench {
         Ok(self.target.join("release/examples").join(name))
     }
 
-    /// The folder of `cargo xtask dist`.
+    /// A folder of `cargo xtask dist`, which is made unless `--stand-ins` names one.
     fn stand_ins(&self) -> Result<&PathBuf> {
         let folder = self.scratch("stand-ins");
         if self.stand_ins.get().is_none() {
@@ -76,20 +76,25 @@ impl Bench {
 
 /// A part that fails does not stop the others. A missed target is no failure.
 pub fn bench(arguments: &[String]) -> Result<()> {
-    let (rounds, names) = match arguments {
-        [flag, count, names @ ..] if flag == "--rounds" => {
-            let count = count.parse::<NonZeroUsize>();
-            (count.map_err(|error| format!("--rounds: {error}"))?.get(), names)
+    let (mut rounds, stand_ins, mut names) = (5, OnceCell::new(), arguments);
+    while let [flag, value, rest @ ..] = names {
+        match flag.as_str() {
+            "--rounds" => {
+                let count = value.parse::<NonZeroUsize>();
+                rounds = count.map_err(|error| format!("--rounds: {error}"))?.get();
+            }
+            "--stand-ins" => _ = stand_ins.set(PathBuf::from(value)),
+            _ => break,
         }
-        names => (5, names),
-    };
+        names = rest;
+    }
     let known = PARTS.map(|(name, _)| name);
     if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
         return Err(format!("{name} is not one of: {}", known.join(" ")).into());
     }
     let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
     let target = workspace_root().canonicalize()?.join(target);
-    let bench = Bench { rounds, target, stand_ins: OnceCell::new() };
+    let bench = Bench { rounds, target, stand_ins };
     let (mut rows, mut failed) = (Vec::new(), Vec::new());
     for (name, part) in PARTS {
         if names.is_empty() || names.iter().any(|chosen| chosen == name) {

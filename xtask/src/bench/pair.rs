@@ -29,6 +29,15 @@ fn is_listening(port: u16) -> bool {
     tables.into_iter().any(|table| table.lines().any(listens))
 }
 
+/// One for each end. Left to the scheduler, two spinning ends often share a core for seconds.
+fn two_cores() -> Result<[String; 2]> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let mut cores = list.unwrap_or_default().trim().split([',', '-']).map(str::to_owned);
+    let both = cores.next().zip(cores.next_back());
+    Ok(both.ok_or("two processes need two cores")?.into())
+}
+
 impl Bench {
     /// Gives what the client printed. `roles` gives each end's last arguments, for a port.
     fn pair(
@@ -42,8 +51,10 @@ impl Bench {
         let fabric = fabric.join(format!("rdma-bench-{}", std::process::id()));
         std::fs::create_dir_all(&fabric)?;
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+        let mut cores = two_cores()?.into_iter();
         let [mut serve, mut call] = roles(port).map(|role| {
-            let mut command = Command::new(&runner);
+            let mut command = Command::new("taskset");
+            command.arg("-c").args(cores.next()).arg(&runner);
             command.args(["run", "--fabric"]).arg(&fabric).arg("--").arg(program);
             command.args(arguments.split_whitespace()).args(role.split_whitespace());
             command
@@ -61,11 +72,16 @@ impl Bench {
         Ok(said)
     }
 
-    /// One figure of an example that takes `--listen`, `--connect` and `--json`.
-    pub(super) fn ours(&self, example: &Path, arguments: &str, key: &str) -> Result<f64> {
+    /// The output of an example that takes `--listen`, `--connect` and `--json`.
+    pub(super) fn json(&self, example: &Path, arguments: &str) -> Result<String> {
         let roles =
             |port| ["listen", "connect"].map(|role| format!("--json --{role} 127.0.0.1:{port}"));
-        field(&self.pair(example, &format!("--device mock0 {arguments}"), roles)?, key)
+        self.pair(example, arguments, roles)
+    }
+
+    /// One figure of such an example, on the device that perftest uses.
+    pub(super) fn ours(&self, example: &Path, arguments: &str, key: &str) -> Result<f64> {
+        field(&self.json(example, &format!("--device mock0 {arguments}"))?, key)
     }
 
     /// One column of a perftest program's result. It fails now and then, when it is interrupted while it

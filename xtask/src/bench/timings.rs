@@ -41,11 +41,8 @@ pub fn perftest(bench: &Bench) -> Result<Vec<Row>> {
 pub fn streams(bench: &Bench) -> Result<Vec<Row>> {
     let (program, mut rows) = (bench.example("stream_perf")?, Vec::new());
     for fabric in FABRICS {
-        let said = output(
-            Command::new(&program)
-                .args(["--mock", "--json", "--fabric", fabric, "--rounds"])
-                .arg(bench.rounds.to_string()),
-        )?;
+        let said =
+            bench.json(&program, &format!("--mock --fabric {fabric} --rounds {}", bench.rounds))?;
         for (name, key, target) in [
             ("64 B round trip, µs", "round_trip_us", Target::RatioAtMost(1.0)),
             ("bulk, GB/s", "gb_per_s", Target::RatioAtLeast(1.0)),
