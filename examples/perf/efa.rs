@@ -42,7 +42,7 @@ impl End for Efa {
     }
 
     fn max_send_size(&self) -> usize {
-        self.endpoint.limits().max_message_len
+        self.endpoint.limits().max_send_size
     }
 
     #[inline(always)]
