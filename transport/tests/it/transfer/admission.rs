@@ -69,7 +69,7 @@ impl Raw {
         (reply[0] == 33).then(|| reply[5])
     }
 
-    fn is_hung_up_on(mut self) -> bool {
+    fn gets_hung_up_on(mut self) -> bool {
         let end = self.0.read_to_end(&mut Vec::new());
         end.map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |_| true)
     }
@@ -104,7 +104,7 @@ fn the_target_checks_bounds_and_rights_on_tcp() {
 
     // It ignores the recall.
     writable.withdraw().wait().unwrap();
-    assert!(raw.is_hung_up_on());
+    assert!(raw.gets_hung_up_on());
 }
 
 #[test]
@@ -121,7 +121,7 @@ fn a_broken_protocol_ends_that_connection_only() {
     for offence in offences {
         let mut raw = Raw::enter(&pair.target);
         raw.0.write_all(offence).unwrap();
-        assert!(raw.is_hung_up_on());
+        assert!(raw.gets_hung_up_on());
         until(|| pair.target.peers().len() == 1);
         succeed(remote.put(&pair.page(0), 0));
     }
@@ -137,9 +137,9 @@ fn bad_handshakes_are_refused_and_block_nobody() {
     for opening in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"\x89RDMXFER\0\0\x20\x01"] {
         let mut raw = Raw::connect(&pair.target);
         raw.0.write_all(opening).unwrap();
-        assert!(raw.is_hung_up_on());
+        assert!(raw.gets_hung_up_on());
     }
-    assert!(silent.into_iter().all(Raw::is_hung_up_on));
+    assert!(silent.into_iter().all(Raw::gets_hung_up_on));
     until(|| count(&pair.target, Counter::HandshakesRefused) == 9);
 }
 
@@ -147,7 +147,7 @@ fn bad_handshakes_are_refused_and_block_nobody() {
 fn a_silent_peer_is_noticed() {
     let brief = Duration::from_millis(100);
     let engine = start(Tcp.host(0).keepalive_interval(brief).keepalive_timeout(brief), |it| it);
-    assert!(Raw::enter(&engine).is_hung_up_on());
+    assert!(Raw::enter(&engine).gets_hung_up_on());
     until(|| engine.peers().is_empty());
 }
 
