@@ -67,7 +67,8 @@ impl Fault {
         Self::once(Effect::FailCall(None))
     }
 
-    /// Every call of this C function first sleeps, in real time. `slow=NAME:20ms`
+    /// Every call of this C function first sleeps, in real time, or until the fault is removed.
+    /// `slow=NAME:20ms`
     pub fn slow_call(name: &str, time: Duration) -> Self {
         Self::lasting(Effect::SlowCall(name.to_owned(), time))
     }

@@ -296,6 +296,11 @@ impl State {
         })
     }
 
+    pub(super) fn still_delays(&self, call: &str) -> bool {
+        let mut kept = self.faults.all.iter().filter(|injected| !injected.removed);
+        kept.any(|it| matches!(&it.fault.effect, Effect::SlowCall(name, _) if name == call))
+    }
+
     pub(super) fn call_failure(
         &mut self,
         call: &'static str,

@@ -176,14 +176,20 @@ impl Engine {
         fallible: bool,
         body: impl FnOnce(&mut State) -> Result<R>,
     ) -> Result<R> {
+        /// How soon a slow call notices that its fault has been removed.
+        const RECHECK: std::time::Duration = std::time::Duration::from_millis(5);
+
         let attempt = AssertUnwindSafe(|| {
             let mut state = self.lock();
             let mut injected = None;
             if state.has_faults() {
                 if let Some(time) = state.call_delay(name, subject) {
-                    drop(state);
-                    std::thread::sleep(time);
-                    state = self.lock();
+                    let start = std::time::Instant::now();
+                    while start.elapsed() < time && state.still_delays(name) {
+                        drop(state);
+                        std::thread::sleep(time.saturating_sub(start.elapsed()).min(RECHECK));
+                        state = self.lock();
+                    }
                 }
                 injected = fallible.then(|| state.call_failure(name, subject)).flatten();
             }

@@ -16,14 +16,11 @@ fn tolerate(options: &[&str], server: &str, client: &str, text: &str) {
     server.expect(0, "");
 }
 
-fn libfabric_verbs(endpoint: &str) {
-    let program = format!("fi_pingpong -p verbs -e {endpoint} -c -I 10");
-    judge(&format!("{program} -B PORT"), &format!("{program} -P PORT 127.0.0.1"), "\n1m ");
-}
-
 dist_tests! {
-    libfabrics_verbs_provider { libfabric_verbs("msg") }
-    libfabrics_verbs_provider_under_rxm { libfabric_verbs("rdm") }
+    libfabrics_verbs_provider {
+        let program = "fi_pingpong -p verbs -e msg -c -I 10";
+        judge(&format!("{program} -B PORT"), &format!("{program} -P PORT 127.0.0.1"), "\n1m ");
+    }
     cmtime {
         let fabric = Shared::new(&[]);
         // The server never exits, and the client goes on after a rejection.

@@ -153,6 +153,7 @@ fn a_slow_import_holds_up_no_traffic_and_can_be_abandoned() {
         until(|| slow.hits() == 1).await;
         a.write(a.pool().take_copy(b"meanwhile").unwrap()).await.unwrap();
         assert!(poll_once(import).await.is_pending());
+        slow.remove();
     });
 }
 
@@ -176,6 +177,7 @@ fn slow_deletions_hold_up_no_worker() {
             if call == "urma_delete_jetty" {
                 assert_eq!(a.pool().available(), BUFFERS - 2, "the deletion has not returned");
             }
+            slow.remove();
             neighbour.await.unwrap();
             until(|| a.pool().available() == BUFFERS).await;
         });

@@ -289,6 +289,7 @@ fn a_slow_destroy_holds_up_neither_worker_nor_driver() {
         far.post_recv(b.memory.pool.take().unwrap()).await.unwrap();
         near.send(a.memory.pool.take_copy(b"meanwhile").unwrap()).await.unwrap();
         assert_eq!(a.memory.pool.available(), BUFFERS - 1, "the destroy has not returned");
+        slow.remove();
         until(|| a.memory.pool.available() == BUFFERS).await;
     });
 }

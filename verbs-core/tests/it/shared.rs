@@ -223,15 +223,17 @@ pub fn a_slow_deregistration_blocks_no_worker<E: End>(network: &Network<E::Kind>
         let (a, b) = E::pair(network, Polling::default()).await;
         let _driver = b.queue().driver().clone();
         let (_, memory) = b.close().await;
-        let slow = network.mock().inject(Fault::slow_call(E::DEREGISTER, SLOW).times(1));
+        // Every such call, since the closed end's own teardown may still be making them.
+        let slow = network.mock().inject(Fault::slow_call(E::DEREGISTER, SLOW));
         let before = network.mock().counters();
         drop(memory.exposed);
-        until(|| slow.hits() == 1).await;
+        until(|| slow.hits() > 0).await;
         assert_eq!(
             network.mock().counters().locked_bytes,
             before.locked_bytes,
             "the call has not returned"
         );
+        slow.remove();
         drop(a);
     });
 }

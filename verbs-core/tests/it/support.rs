@@ -120,5 +120,5 @@ pub async fn until(mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// How long a slow call takes. Tests check that others finish during it, not how soon.
-pub const SLOW: Duration = Duration::from_secs(3);
+/// A slow call lasts until its test removes the fault, unless the test hangs.
+pub const SLOW: Duration = PATIENCE.saturating_mul(2);

@@ -55,6 +55,8 @@ fn a_slow_call_holds_up_no_other() {
     t.eventually(|| (injection.hits() == 1).then_some(()));
     assert_eq!(allocation_error(&t, t.a), 0);
     assert!(!thread.is_finished());
+    injection.remove();
+    thread.join().unwrap().unwrap();
 }
 
 #[test]

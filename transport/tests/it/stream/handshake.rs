@@ -212,7 +212,8 @@ fn a_slow_import_holds_up_no_other_connection() {
     Net::with(Kind::UrmaCtp, Builder::default()).run(async |net| {
         let hosts = net.hosts().await;
         let (mut client, mut server) = hosts.connect_on(Fabric::Urma).await;
-        let slow = net.mock().inject(Fault::slow_call("urma_import_jetty", Duration::from_secs(2)));
+        let slow =
+            net.mock().inject(Fault::slow_call("urma_import_jetty", Duration::from_secs(60)));
         let meanwhile = async {
             until(|| slow.hits() > 0).await;
             pass(&mut client, &mut server, b"meanwhile").await;

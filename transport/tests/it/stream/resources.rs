@@ -70,13 +70,13 @@ fn soak_ten_thousand_connections_on_verbs() {
 }
 
 #[test]
-#[ignore = "slow: .ci/steps/50-streams runs it"]
+#[ignore = "takes a minute"]
 fn soak_ten_thousand_connections_on_urma() {
     heap::alone(|| quiet(Kind::UrmaRtp).run(async |net| leave_no_growth(net, 200, 10_000).await));
 }
 
 #[test]
-#[ignore = "slow: .ci/steps/50-streams runs it"]
+#[ignore = "takes a minute"]
 fn soak_ten_thousand_connections_on_efa() {
     heap::alone(|| quiet(Kind::Efa).run(async |net| leave_no_growth(net, 200, 10_000).await));
 }
