@@ -35,7 +35,9 @@ fn each_transition_is_seen_by_the_device(network: &Network) {
     assert_eq!(receiver.state().unwrap(), QueuePairState::ReadyToReceive);
 
     let mut sender = sender.connect(&receiver.descriptor()).unwrap();
+    let mut events = a.context().events().unwrap();
     sender.pause().unwrap();
+    await_event(&mut events, Event::SendQueueDrained(sender.id()));
     assert_eq!(sender.state().unwrap(), QueuePairState::Paused);
     sender.resume().unwrap();
     sender.post_send(a.filled(b"early"), 2).unwrap();
