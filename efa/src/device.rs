@@ -26,10 +26,11 @@ pub(crate) enum Provider {
 }
 
 /// What a device can do. An endpoint may learn of lower limits: see
-/// [`Endpoint::limits`](crate::Endpoint::limits).
+/// [`Endpoint::attributes`](crate::Endpoint::attributes).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Limits {
+#[doc(alias = "fi_info")]
+pub struct DeviceAttributes {
     /// The longest message in bytes.
     pub max_send_size: usize,
     /// The longest write or read in bytes. Zero if the device has no RMA.
@@ -40,10 +41,12 @@ pub struct Limits {
     pub max_send_depth: u32,
     /// The most receives posted on an endpoint.
     pub max_recv_depth: u32,
-    /// The most pieces in a send or a receive.
-    pub max_pieces: usize,
+    /// The most pieces in a send.
+    pub max_send_sge: u32,
+    /// The most pieces in a receive.
+    pub max_recv_sge: u32,
     /// The most local pieces in a write or a read.
-    pub max_rma_pieces: usize,
+    pub max_rma_sge: u32,
     /// Whether messages can carry match bits, and receives can name their sender.
     pub matching: bool,
     /// Whether sends and writes can carry immediate data.
@@ -68,7 +71,7 @@ struct Description {
     info: Info,
     names: [String; 3],
     kind: Provider,
-    limits: Limits,
+    limits: DeviceAttributes,
     same_host_shortcut: bool,
 }
 
@@ -133,7 +136,7 @@ impl Device {
     }
 
     /// What it can do.
-    pub fn limits(&self) -> &Limits {
+    pub fn attributes(&self) -> &DeviceAttributes {
         &self.0.limits
     }
 
@@ -240,14 +243,14 @@ impl Device {
     }
 }
 
-fn limits_of(info: &Info, kind: Provider, api: u32) -> Limits {
+fn limits_of(info: &Info, kind: Provider, api: u32) -> DeviceAttributes {
     let (head, transmit, receive) = (info.head(), info.transmit(), info.receive());
     let has = |caps| head.caps & caps == caps;
     let longest = info.endpoint().max_msg_size.min(MAX_TRANSFER);
-    let max_pieces = transmit.iov_limit.min(receive.iov_limit).clamp(1, MAX_PIECES);
+    let max_pieces = transmit.iov_limit.min(receive.iov_limit).clamp(1, MAX_PIECES) as u32;
     let is_direct = kind == Provider::Efa(Fabric::Direct);
     let needs_descriptors = info.domain().mr_mode & FI_MR_LOCAL != 0;
-    Limits {
+    DeviceAttributes {
         // With RMA, `efa-direct` reports the RMA limit. Its packets hold at least this much.
         max_send_size: if is_direct && has(FI_RMA) { longest.min(8192) } else { longest },
         max_rma_size: if has(FI_RMA) { longest } else { 0 },
@@ -258,9 +261,10 @@ fn limits_of(info: &Info, kind: Provider, api: u32) -> Limits {
         }),
         max_send_depth: transmit.size.try_into().unwrap_or(u32::MAX),
         max_recv_depth: receive.size.try_into().unwrap_or(u32::MAX),
-        max_pieces,
+        max_send_sge: max_pieces,
+        max_recv_sge: max_pieces,
         // EFA posts each piece separately, and may refuse one when others are under way.
-        max_rma_pieces: if matches!(kind, Provider::Tcp | Provider::Shm) { max_pieces } else { 1 },
+        max_rma_sge: if matches!(kind, Provider::Tcp | Provider::Shm) { max_pieces } else { 1 },
         matching: has(FI_TAGGED | FI_DIRECTED_RECV),
         immediate: info.domain().cq_data_size >= size_of::<u32>(),
         immediate_uses_receive: (head.mode | receive.mode) & FI_RX_CQ_DATA != 0,

@@ -75,7 +75,7 @@ impl Domain {
             core.raw = Object::open("fi_domain", |domain| {
                 fi_domain(core.fabric.as_ptr(), raw_info, domain, null_mut())
             })?;
-            let has_rma = device.limits().max_rma_size > 0;
+            let has_rma = device.attributes().max_rma_size > 0;
             let rights =
                 FI_SEND | FI_RECV | if has_rma { FI_READ | FI_WRITE | FI_REMOTE_READ } else { 0 };
             let region = open_region(&core, address, Scratch::LEN, rights, MemoryKind::HOST)?;

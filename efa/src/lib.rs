@@ -26,7 +26,7 @@
 //! ```
 //!
 //! libfabric does its work while a completion queue is polled. Keep polling on both sides, even on
-//! the target of a write or a read: see [`Limits::target_must_poll`].
+//! the target of a write or a read: see [`DeviceAttributes::target_must_poll`].
 
 mod completion;
 mod descriptor;
@@ -50,7 +50,7 @@ pub use completion::{
     Details,
 };
 pub use descriptor::{EndpointDescriptor, RegionDescriptor};
-pub use device::{Device, Limits};
+pub use device::{Device, DeviceAttributes};
 pub use discovery::{Discovery, Fabric, devices, devices_in};
 pub use domain::Domain;
 pub use efa_sys::{self as sys, Library};

@@ -54,7 +54,10 @@ fn unsupported(cause: &'static str) -> Error {
     Error::new(ErrorKind::Unsupported, "fi_mr_regattr", cause)
 }
 
-fn interface_of(limits: &crate::Limits, kind: MemoryKind) -> Result<(fi_hmem_iface, c_int)> {
+fn interface_of(
+    limits: &crate::DeviceAttributes,
+    kind: MemoryKind,
+) -> Result<(fi_hmem_iface, c_int)> {
     const ASK: &str = "find the device with Discovery::device_memory(true)";
     if kind.dmabuf.is_some() && !limits.dmabuf {
         return Err(unsupported("this device cannot register a dmabuf")
@@ -96,7 +99,7 @@ pub(crate) unsafe fn open_region(
     rights: u64,
     kind: MemoryKind,
 ) -> Result<Object<fid_mr>> {
-    let (iface, ordinal) = interface_of(domain.device.limits(), kind)?;
+    let (iface, ordinal) = interface_of(domain.device.attributes(), kind)?;
     let piece = iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len };
     let dmabuf = kind.dmabuf.map(|(fd, offset)| {
         let base_addr = without_provenance_mut(address.wrapping_sub(offset as usize));
@@ -128,7 +131,7 @@ pub(crate) unsafe fn open_region(
 
 fn rights_for(device: &Device, request: &RegisterRequest) -> Result<u64> {
     let RegisterRequest { access, kind, .. } = request;
-    let has_rma = device.limits().max_rma_size > 0;
+    let has_rma = device.attributes().max_rma_size > 0;
     if access.contains(Access::REMOTE_ATOMIC) {
         return Err(unsupported("remote atomics are not supported on libfabric"));
     } else if access.contains(Access::LENDABLE) || access.contains(Access::ON_DEMAND) {

@@ -20,7 +20,7 @@ impl Domain {
     ///
     /// It does not contact the peer, so a wrong key or range shows only when a request fails.
     pub fn import_region(&self, descriptor: &RegionDescriptor) -> Result<RemoteRegion> {
-        if self.device().limits().max_rma_size == 0 {
+        if self.device().attributes().max_rma_size == 0 {
             let cause = "this device has no RMA";
             return Err(Error::new(ErrorKind::Unsupported, "import_region", cause));
         }

@@ -63,7 +63,7 @@ impl AsyncEndpoint {
     ///
     /// The handshake may go on, and nothing else sees it.
     pub async fn warm_up(&self, peer: &Peer) -> Result<()> {
-        let has_rma = self.with(|endpoint| endpoint.limits().max_rma_size > 0);
+        let has_rma = self.with(|endpoint| endpoint.attributes().max_rma_size > 0);
         if has_rma && peer.descriptor().probe.is_some() {
             let posted = self.0.post((), |endpoint, (), tag| {
                 endpoint.post_warm_up(peer, tag).map_err(|error| Refused::new(error, Some(())))

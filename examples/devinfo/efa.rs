@@ -42,11 +42,11 @@ fn describe(device: &Device) -> Result {
     });
     let (has_descriptor, endpoint) =
         opened.as_ref().map_or((false, None), |it| (it.0, it.1.as_ref()));
-    let it = endpoint.map_or(device.limits(), Endpoint::limits);
+    let it = endpoint.map_or(device.attributes(), Endpoint::attributes);
     println!("    depth        {} sends, {} receives", it.max_send_depth, it.max_recv_depth);
     println!(
         "    messages     {} bytes in {} pieces, {} inline",
-        it.max_send_size, it.max_pieces, it.max_inline_data
+        it.max_send_size, it.max_send_sge, it.max_inline_data
     );
     let features = crate::features(&[
         ("RMA", it.max_rma_size > 0),

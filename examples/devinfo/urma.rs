@@ -16,27 +16,23 @@ pub fn list(selection: &Selection, mock: Option<&rdma_mock::Fabric>) -> Result<u
 
 fn describe(device: &Device) -> Result {
     let it = device.attributes()?;
-    let (guid, abi) = (u128::from_be_bytes(it.guid()), device.library().generation());
+    let (guid, abi) = (u128::from_be_bytes(it.guid), device.library().generation());
     println!("    identity     GUID {guid:032x}, liburma {abi}");
     println!(
         "    jetties      {}, sending {} deep with {} pieces or {} inline bytes",
-        it.max_jetties(),
-        it.max_send_depth(),
-        it.max_send_sge(),
-        it.max_inline_data()
+        it.max_jetties, it.max_send_depth, it.max_send_sge, it.max_inline_data
     );
-    println!("    receives     {} deep with {} pieces", it.max_recv_depth(), it.max_recv_sge());
-    println!("    completions  {} in a queue", it.max_completions());
+    println!("    receives     {} deep with {} pieces", it.max_recv_depth, it.max_recv_sge);
+    println!("    completions  {} in a queue", it.max_completions);
     println!(
         "    transfers    reads of {} bytes, writes of {}",
-        it.max_read_size(),
-        it.max_write_size()
+        it.max_read_size, it.max_write_size
     );
     let features = crate::features(&[
         ("bonding", device.is_bonding()),
-        ("jetty groups", it.max_group_size() > 0),
-        ("compare-and-swap", it.max_compare_swap_size() > 0),
-        ("fetch-and-add", it.max_fetch_add_size() > 0),
+        ("jetty groups", it.max_group_size > 0),
+        ("compare-and-swap", it.max_compare_swap_size > 0),
+        ("fetch-and-add", it.max_fetch_add_size > 0),
     ]);
     println!("    features     {features}");
     let modes = [TransportMode::Rm, TransportMode::Rc, TransportMode::Um];
@@ -52,12 +48,12 @@ fn describe(device: &Device) -> Result {
         });
         println!("    {mode:<12} {}", channels.collect::<Vec<_>>().join(", "));
     }
-    for (number, port) in it.ports().iter().enumerate() {
-        let mtu = port.mtu().map(|mtu| format!(", MTU {mtu}"));
+    for (number, port) in it.ports.iter().enumerate() {
+        let mtu = port.active_mtu.map(|mtu| format!(", MTU {mtu}"));
         let speed =
-            port.megabits_per_second().map(|speed| format!(", {} Gbit/s", f64::from(speed) / 1e3));
+            port.megabits_per_second.map(|speed| format!(", {} Gbit/s", f64::from(speed) / 1e3));
         let details = mtu.unwrap_or_default() + &speed.unwrap_or_default();
-        println!("    port {number}       {}, {} lanes{details}", port.state(), port.lanes());
+        println!("    port {number}       {}, {} lanes{details}", port.state, port.lanes);
     }
     for entry in device.eids()? {
         println!("    EID {:<3}      {}", entry.index, entry.eid);

@@ -29,7 +29,7 @@ fn describe(device: &Device) -> Result {
     }
     println!(
         "    queue pairs  {}, of depth {} with {} pieces",
-        it.max_queue_pairs, it.max_depth, it.max_pieces
+        it.max_queue_pairs, it.max_send_depth, it.max_send_sge
     );
     println!("    completions  {} queues of {}", it.max_completion_queues, it.max_completions);
     println!("    regions      {}, of {} bytes", it.max_regions, it.max_region_size);
@@ -44,7 +44,7 @@ fn describe(device: &Device) -> Result {
         ("timestamps", it.timestamp_khz.is_some()),
     ]);
     println!("    features     {features}");
-    (1..=it.ports).try_for_each(|number| describe_port(&context, number))
+    (1..=it.port_count).try_for_each(|number| describe_port(&context, number))
 }
 
 fn describe_port(context: &Context, number: u8) -> Result {

@@ -42,7 +42,7 @@ impl End for Efa {
     }
 
     fn max_send_size(&self) -> usize {
-        self.endpoint.limits().max_send_size
+        self.endpoint.attributes().max_send_size
     }
 
     #[inline(always)]

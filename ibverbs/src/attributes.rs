@@ -20,7 +20,7 @@ pub struct DeviceAttributes {
     /// The vendor's number for the model.
     pub part_id: u32,
     /// How many ports it has. They are numbered from 1.
-    pub ports: u8,
+    pub port_count: u8,
     /// How many interrupt vectors completion queues may choose from.
     pub completion_vectors: u32,
     /// The longest registration, in bytes.
@@ -29,12 +29,16 @@ pub struct DeviceAttributes {
     pub max_regions: u32,
     /// The most queue pairs.
     pub max_queue_pairs: u32,
-    /// The most requests on a send or receive queue.
-    pub max_depth: u32,
-    /// The most pieces in a request.
-    pub max_pieces: u32,
+    /// The most requests on a send queue.
+    pub max_send_depth: u32,
+    /// The most receives on a queue pair.
+    pub max_recv_depth: u32,
+    /// The most pieces in a send or a write.
+    pub max_send_sge: u32,
+    /// The most pieces in a receive.
+    pub max_recv_sge: u32,
     /// The most pieces in a read.
-    pub max_read_pieces: u32,
+    pub max_read_sge: u32,
     /// The most completion queues.
     pub max_completion_queues: u32,
     /// The most entries in a completion queue.
@@ -48,7 +52,7 @@ pub struct DeviceAttributes {
     /// The most receives on a shared receive queue.
     pub max_shared_depth: u32,
     /// The most pieces in a receive on a shared receive queue.
-    pub max_shared_pieces: u32,
+    pub max_shared_sge: u32,
     /// The most multicast groups.
     pub max_multicast_groups: u32,
     /// It has compare-and-swap and fetch-and-add.
@@ -84,22 +88,24 @@ impl DeviceAttributes {
             guid: u64::from_be(record.node_guid),
             vendor_id: record.vendor_id,
             part_id: record.vendor_part_id,
-            ports: record.phys_port_cnt,
+            port_count: record.phys_port_cnt,
             completion_vectors: count(vectors).max(1),
             max_region_size: record.max_mr_size,
             max_regions: count(record.max_mr),
             max_queue_pairs: count(record.max_qp),
-            max_depth: count(record.max_qp_wr),
-            max_pieces: count(record.max_sge),
+            max_send_depth: count(record.max_qp_wr),
+            max_recv_depth: count(record.max_qp_wr),
+            max_send_sge: count(record.max_sge),
+            max_recv_sge: count(record.max_sge),
             // Some drivers leave it out.
-            max_read_pieces: count(record.max_sge_rd).max(1),
+            max_read_sge: count(record.max_sge_rd).max(1),
             max_completion_queues: count(record.max_cq),
             max_completions: count(record.max_cqe),
             max_initiator_depth: count(record.max_qp_init_rd_atom),
             max_responder_depth: count(record.max_qp_rd_atom),
             max_shared_queues: count(record.max_srq),
             max_shared_depth: count(record.max_srq_wr),
-            max_shared_pieces: count(record.max_srq_sge),
+            max_shared_sge: count(record.max_srq_sge),
             max_multicast_groups: count(record.max_mcast_grp),
             atomics: record.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             memory_windows,

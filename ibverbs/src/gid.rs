@@ -149,7 +149,7 @@ impl Context {
     /// One call, which releases before rdma-core 32 lack.
     fn whole_gid_table(&self, port: u8, attributes: &PortAttributes) -> Option<Vec<GidEntry>> {
         let room =
-            attributes.gid_table_len.min(1 << 16) as usize * self.attributes().ports as usize;
+            attributes.gid_table_len.min(1 << 16) as usize * self.attributes().port_count as usize;
         let mut records = vec![sys::ibv_gid_entry::default(); room];
         // SAFETY: the context is open, and the call writes at most `room` records.
         let count = unsafe {

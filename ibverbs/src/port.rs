@@ -37,7 +37,7 @@ impl Context {
     /// A port's state and limits now.
     #[doc(alias = "ibv_query_port")]
     pub fn port_attributes(&self, port: u8) -> Result<PortAttributes> {
-        within("ibv_query_port", "the port", port.into(), 1..=self.attributes().ports.into())?;
+        within("ibv_query_port", "the port", port.into(), 1..=self.attributes().port_count.into())?;
         let mut record = sys::ibv_port_attr::default();
         // SAFETY: the context is open, and the call only writes the record.
         status("ibv_query_port", || unsafe {
@@ -62,7 +62,7 @@ impl Context {
         let cause = format!("no port of {} is active", self.device().name());
         let mut problem = Error::new(ErrorKind::NoDevice, "default_port", cause)
             .with_cure("check the cable and the interface, and on InfiniBand the subnet manager");
-        for number in 1..=self.attributes().ports {
+        for number in 1..=self.attributes().port_count {
             let attributes = self.port_attributes(number)?;
             if attributes.state == PortState::Active {
                 match self.choose(number, attributes, None) {

@@ -83,7 +83,7 @@ impl SharedReceiveQueueBuilder {
         let post = post.filter(|_| device.max_shared_queues > 0);
         let post = post.ok_or_else(|| lacks(CALL, "shared receive queues"))?;
         within(CALL, "the depth", depth, 1..=device.max_shared_depth)?;
-        within(CALL, "max_recv_sge", max_pieces, 1..=device.max_shared_pieces)?;
+        within(CALL, "max_recv_sge", max_pieces, 1..=device.max_shared_sge)?;
         let (slots, requests) = SharedSlots::new(QueueConfig {
             depth: depth as usize,
             max_pieces: max_pieces as usize,

@@ -12,8 +12,8 @@ use rdma_sys_support::errno;
 
 use crate::call::{pointer, status};
 use crate::{
-    Context, ContextOptions, DeviceAttributes, Eid, EidEntry, Error, ErrorKind, Library, Port,
-    Result, sys,
+    Context, ContextOptions, DeviceAttributes, Eid, EidEntry, Error, ErrorKind, Library,
+    PortAttributes, Result, sys,
 };
 
 /// Lists the devices of the system's liburma. No device is not an error.
@@ -80,7 +80,7 @@ impl Device {
     pub fn first_in(library: &Library) -> Result<Self> {
         let devices = devices_in(library)?;
         let is_up = |device: &&Self| {
-            device.attributes().is_ok_and(|it| it.ports().iter().any(Port::is_active))
+            device.attributes().is_ok_and(|it| it.ports.iter().any(PortAttributes::is_active))
                 && device.eids().is_ok_and(|eids| !eids.is_empty())
         };
         devices.iter().find(is_up).cloned().ok_or_else(|| match devices.len() {
@@ -237,7 +237,7 @@ impl Entry<'_> {
         // keeps queries, which rewrite the device's own copy, apart.
         status(CALL, unsafe { self.library.urma_query_device(self.raw, buffer.as_mut_ptr()) })
             .map_err(|error| error.with_kind(ErrorKind::NoDevice).with_cure("has it gone?"))?;
-        buffer.decode().map(DeviceAttributes).map_err(|len| {
+        buffer.decode().map(DeviceAttributes::new).map_err(|len| {
             unsupported_abi(CALL, format_args!("a build with {len}-byte device attributes"))
         })
     }

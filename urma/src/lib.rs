@@ -52,7 +52,7 @@ mod target;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
-pub use attributes::{DeviceAttributes, Port, PortState};
+pub use attributes::{DeviceAttributes, PortAttributes, PortState};
 pub use completion::{
     Completion, CompletionQueue, CompletionQueueBuilder, CompletionQueueHandle, Completions,
     Details,

@@ -120,7 +120,7 @@ unsafe impl Registration for Segment {
 
 impl Context {
     fn check_request(&self, request: &RegisterRequest) -> Result<()> {
-        let can_fault = self.attributes().0.dev_cap.feature.non_pin() == 1;
+        let can_fault = self.attributes().raw.dev_cap.feature.non_pin() == 1;
         let cause = if request.kind.dmabuf.is_some() {
             "liburma cannot register a dmabuf"
         } else if request.access.contains(Access::LENDABLE) {

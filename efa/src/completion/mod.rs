@@ -102,7 +102,7 @@ impl CompletionQueueBuilder {
 
     fn open(&self) -> Result<(Object<fid_cq>, Option<c_int>)> {
         // The ledger bounds requests. Peers' writes with immediate data get the rest.
-        let size = self.capacity + self.domain.device().limits().max_recv_depth as usize;
+        let size = self.capacity + self.domain.device().attributes().max_recv_depth as usize;
         let _turn = self.domain.0.serial.lock();
         let open = |wait_obj| {
             let format = fi_cq_format::FI_CQ_FORMAT_TAGGED;

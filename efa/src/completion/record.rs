@@ -120,7 +120,7 @@ impl Details {
 
     /// Whether this reports a peer's write, whose length not every provider gives. The
     /// operation is [`Operation::RemoteWrite`], or an empty
-    /// [`Operation::Receive`] if [`immediate_uses_receive`](crate::Limits::immediate_uses_receive).
+    /// [`Operation::Receive`] if [`immediate_uses_receive`](crate::DeviceAttributes::immediate_uses_receive).
     #[inline]
     pub fn is_remote_write(&self) -> bool {
         self.flags & FI_REMOTE_WRITE != 0

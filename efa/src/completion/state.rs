@@ -70,7 +70,7 @@ impl State {
             stray_errors: VecDeque::new(),
             quick_reads: 0,
             is_efa: device.is_efa(),
-            immediate_uses_receive: device.limits().immediate_uses_receive,
+            immediate_uses_receive: device.attributes().immediate_uses_receive,
         }
     }
 

@@ -16,7 +16,8 @@ use crate::device::{INLINE_ROOM, MAX_TRANSFER, Provider};
 use crate::error::check;
 use crate::object::Object;
 use crate::{
-    AddressVector, CompletionQueueHandle, Device, EndpointDescriptor, Fabric, Limits, Result,
+    AddressVector, CompletionQueueHandle, Device, DeviceAttributes, EndpointDescriptor, Fabric,
+    Result,
 };
 
 /// The settings of an [`Endpoint`].
@@ -62,10 +63,10 @@ impl EndpointBuilder {
         let queue = &self.queue.0;
         let (domain, instance) = (queue.domain(), random_u64()?);
         let device = domain.device();
-        let (send_depth, recv_depth) = self.depths(device.limits())?;
+        let (send_depth, recv_depth) = self.depths(device.attributes())?;
         let connection = Connection::fresh();
         let open_queue = |depth, routed| {
-            let (max_pieces, owner) = (device.limits().max_pieces, connection.id());
+            let (max_pieces, owner) = (device.attributes().max_send_sge as usize, connection.id());
             let domain = domain.0.id;
             let config = QueueConfig { depth, max_pieces, domain, owner, ordered: false, routed };
             queue.ledger.open_queue(config)
@@ -115,7 +116,7 @@ impl EndpointBuilder {
         })
     }
 
-    fn depths(&self, limits: &Limits) -> Result<(usize, usize)> {
+    fn depths(&self, limits: &DeviceAttributes) -> Result<(usize, usize)> {
         let capacity = self.queue.0.ledger.capacity();
         let rest = |other: Option<u32>| other.map(|taken| capacity.saturating_sub(taken as usize));
         let choose = |name, wanted: Option<u32>, usual: usize, limit: u32| match wanted {
@@ -210,12 +211,12 @@ unsafe fn address_of(endpoint: *mut fid_ep) -> Result<Vec<u8>> {
 /// # Safety
 ///
 /// It needs the turn and an enabled endpoint.
-unsafe fn limits_of(endpoint: *mut fid_ep, device: &Device) -> Limits {
-    let mut limits = *device.limits();
+unsafe fn limits_of(endpoint: *mut fid_ep, device: &Device) -> DeviceAttributes {
+    let mut limits = *device.attributes();
     if device.is_efa() {
         // SAFETY: passed on from the caller, and these options are sizes.
         let size = |name| unsafe { option::<usize>(endpoint, name) };
-        let Limits { max_send_size, max_rma_size, max_inline_data, .. } = &mut limits;
+        let DeviceAttributes { max_send_size, max_rma_size, max_inline_data, .. } = &mut limits;
         *max_send_size = size(FI_OPT_MAX_MSG_SIZE).unwrap_or(*max_send_size).min(MAX_TRANSFER);
         *max_rma_size = size(FI_OPT_MAX_RMA_SIZE).unwrap_or(usize::MAX).min(*max_rma_size);
         *max_inline_data =

@@ -25,8 +25,8 @@ use crate::device::Provider;
 use crate::object::Object;
 use crate::turn::Serial;
 use crate::{
-    AddressVector, Completion, CompletionQueue, CompletionQueueHandle, ConnectionId, Domain,
-    EndpointDescriptor, Error, Limits, Peer, Result,
+    AddressVector, Completion, CompletionQueue, CompletionQueueHandle, ConnectionId,
+    DeviceAttributes, Domain, EndpointDescriptor, Error, Peer, Result,
 };
 
 /// Sends to, receives from, writes and reads any number of [`Peer`]s. One for each NIC is enough.
@@ -42,7 +42,7 @@ pub struct Endpoint {
     raw: Object<fid_ep>,
     turn: Serial<()>,
     contexts: Contexts,
-    limits: Limits,
+    limits: DeviceAttributes,
     needs_descriptors: bool,
     emulates_writes: bool,
     vector: AddressVector,
@@ -86,7 +86,7 @@ impl Endpoint {
     }
 
     /// The device's limits, with the exact sizes that only an endpoint can learn.
-    pub fn limits(&self) -> &Limits {
+    pub fn attributes(&self) -> &DeviceAttributes {
         &self.limits
     }
 

@@ -53,7 +53,7 @@ impl SendOptions {
     }
 }
 
-/// The settings of a receive. Both need [`Limits::matching`](crate::Limits::matching).
+/// The settings of a receive. Both need [`DeviceAttributes::matching`](crate::DeviceAttributes::matching).
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct RecvOptions<'a> {

@@ -173,7 +173,7 @@ impl Endpoint {
             order: Order { remote: remote.start, ..plan.order },
             max_len: self.limits.max_rma_size,
             remote_len: remote.len,
-            max_pieces: self.limits.max_rma_pieces,
+            max_pieces: self.limits.max_rma_sge as usize,
             ..plan
         })
     }

@@ -53,10 +53,11 @@ fn a_name_with_a_nul_is_refused() {
 
 #[test]
 fn the_limits_are_the_fabrics_own() {
-    let [efa, direct] = FABRICS.map(|fabric| *Network::new(fabric).node(0).endpoint.limits());
-    let facts = |limits: Limits| {
-        let Limits { max_send_size, max_rma_size, max_inline_data, max_pieces, .. } = limits;
-        (max_send_size, max_rma_size, max_inline_data, max_pieces, limits.max_rma_pieces)
+    let [efa, direct] = FABRICS.map(|fabric| *Network::new(fabric).node(0).endpoint.attributes());
+    let facts = |limits: DeviceAttributes| {
+        let DeviceAttributes { max_send_size, max_rma_size, max_inline_data, max_send_sge, .. } =
+            limits;
+        (max_send_size, max_rma_size, max_inline_data, max_send_sge, limits.max_rma_sge)
     };
     assert_eq!(facts(efa), (1 << 30, 1 << 30, 128, 4, 1));
     // Its description claims messages of a gibibyte.
@@ -76,7 +77,7 @@ fn the_api_version_is_the_lowest_that_will_do() {
         let device = network.discovery().device_memory(device_memory).first().unwrap();
         // SAFETY: the description lives as long as the device.
         let version = unsafe { (*(*device.as_raw()).fabric_attr).api_version };
-        (sys::FI_MINOR(version), device.limits().dmabuf)
+        (sys::FI_MINOR(version), device.attributes().dmabuf)
     };
     assert_eq!(asked(release(1, 17), false), (17, false));
     assert_eq!(asked(release(1, 17), true), (17, false));
@@ -137,7 +138,7 @@ fn ordered_sends_meet_receives_in_order() {
 
     let network = Network::hostile(Provider::Efa);
     let devices = network.discovery().ordered_sends(true).devices().unwrap();
-    assert!(devices[0].limits().ordered_sends);
+    assert!(devices[0].attributes().ordered_sends);
     let [a, b] = [0, 1].map(|at| Node::new(devices[at].open().unwrap()));
     let mut pair = Pair::new(a, b);
     (0..12).for_each(|tag| pair.b.receive(tag));
@@ -152,7 +153,7 @@ fn ordered_sends_meet_receives_in_order() {
 fn a_nic_without_rma_still_sends() {
     let network = Network::on(Provider::Direct, Mock::builder().efa_nic(EfaNic::WithoutRma));
     let mut pair = network.cold_pair();
-    assert_eq!(pair.a.endpoint.limits().max_rma_size, 0);
+    assert_eq!(pair.a.endpoint.attributes().max_rma_size, 0);
     let error = ExposedMemory::new(&pair.b.domain, 4096, Access::REMOTE_WRITE).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     pair.a.endpoint.warm_up(&mut pair.a.cq, &pair.to_b, None).unwrap();
@@ -165,7 +166,7 @@ fn a_nic_without_rma_still_sends() {
 fn on_an_older_nic_immediate_data_uses_up_a_receive() {
     let network = Network::on(Provider::Direct, Mock::builder().efa_nic(EfaNic::CqDataUsesReceive));
     let mut pair = network.pair();
-    assert!(pair.b.endpoint.limits().immediate_uses_receive);
+    assert!(pair.b.endpoint.attributes().immediate_uses_receive);
     let (memory, remote) = pair.b.expose(4096, &pair.a.domain);
     let (at, options) = (remote.slice(..).unwrap(), SendOptions::new().immediate(9));
     pair.b.receive(5);

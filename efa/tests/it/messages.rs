@@ -49,7 +49,7 @@ fn an_empty_message_arrives(network: &Network) {
 
 fn the_longest_message_arrives(network: &Network) {
     let mut pair = network.pair();
-    let limit = pair.a.endpoint.limits().max_send_size;
+    let limit = pair.a.endpoint.attributes().max_send_size;
     let bytes = pattern(limit.min(3 << 20));
     let pool =
         Pool::builder(2, bytes.len() + 1).register(&[&pair.a.domain, &pair.b.domain]).unwrap();
@@ -78,7 +78,7 @@ fn pieces_are_gathered_and_scattered(network: &Network) {
     assert!(matches!(&pieces[1], Payload::Buffer(rest) if **rest == *b"def"));
     assert_eq!(contents(&header)[..4], *b"abc\0");
 
-    let count = pair.a.endpoint.limits().max_pieces + 1;
+    let count = pair.a.endpoint.attributes().max_send_sge as usize + 1;
     let many: Vec<Payload> = (0..count).map(|_| pair.a.buffer(b"x").into()).collect();
     let refused = pair.a.endpoint.post_send(&pair.to_b, many, 3).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::InvalidInput);
@@ -87,7 +87,7 @@ fn pieces_are_gathered_and_scattered(network: &Network) {
 
 fn inline_bytes_are_copied_at_once(network: &Network) {
     let mut pair = network.pair();
-    let limit = pair.a.endpoint.limits().max_inline_data;
+    let limit = pair.a.endpoint.attributes().max_inline_data;
     let mut bytes = pattern(limit + 1);
     let error =
         pair.a.endpoint.post_send_inline(&pair.to_b, &bytes, 0, &SendOptions::new()).unwrap_err();
@@ -119,7 +119,7 @@ fn match_bits_choose_the_receive(network: &Network) {
     let mut pair = network.pair();
     let wanted = |bits, ignore| RecvOptions::new().matching(bits, ignore);
     let first = pair.b.endpoint.post_recv_with(pair.b.pool.take().unwrap(), 1, &wanted(0x10, 0xf));
-    if !pair.b.endpoint.limits().matching {
+    if !pair.b.endpoint.attributes().matching {
         let tagged = SendOptions::new().match_bits(1);
         let send = pair.a.endpoint.post_send_with(&pair.to_b, (), 0, &tagged);
         assert_eq!(

@@ -23,7 +23,7 @@ fn only_on_efa_must_the_target_poll() {
         b.cq.arm().unwrap();
         a.endpoint.post_write(&to_b, a.buffer(b"x"), remote.slice(..).unwrap(), 0).unwrap();
         a.poll();
-        let must_poll = b.endpoint.limits().target_must_poll;
+        let must_poll = b.endpoint.attributes().target_must_poll;
         assert_eq!((a.seen.is_empty(), contents(&memory)[0] == 0), (must_poll, must_poll));
         assert!(!must_poll || is_readable(&b.cq), "a sleeping target is woken");
         next(&mut a, &mut b).result().unwrap();

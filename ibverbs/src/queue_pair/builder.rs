@@ -46,7 +46,7 @@ impl QueuePair {
         domain: &ProtectionDomain,
         queue: &impl AsRef<CompletionQueueHandle>,
     ) -> QueuePairBuilder {
-        let depth = DEFAULT_DEPTH.min(domain.context().attributes().max_depth);
+        let depth = DEFAULT_DEPTH.min(domain.context().attributes().max_send_depth);
         QueuePairBuilder {
             domain: domain.clone(),
             send_queue: queue.as_ref().clone(),
@@ -229,7 +229,7 @@ impl QueuePairBuilder {
                 _ => local.port.attributes().max_message_size,
             },
             inline: capacity.max_inline_data,
-            read_pieces: context.attributes().max_read_pieces as usize,
+            read_pieces: context.attributes().max_read_sge as usize,
             read_depth: 0,
             has_atomics: context.attributes().atomics,
             is_iwarp: context.device().is_iwarp(),
@@ -272,13 +272,13 @@ impl QueuePairBuilder {
                 CALL,
                 "max_recv_sge",
                 capacity.max_recv_sge,
-                1..=context.attributes().max_pieces,
+                1..=context.attributes().max_recv_sge,
             )?;
         }
         let device = context.attributes();
-        within(CALL, "send_depth", capacity.max_send_wr, 0..=device.max_depth)?;
-        within(CALL, "recv_depth", capacity.max_recv_wr, 0..=device.max_depth)?;
-        within(CALL, "max_send_sge", capacity.max_send_sge, 1..=device.max_pieces)?;
+        within(CALL, "send_depth", capacity.max_send_wr, 0..=device.max_send_depth)?;
+        within(CALL, "recv_depth", capacity.max_recv_wr, 0..=device.max_recv_depth)?;
+        within(CALL, "max_send_sge", capacity.max_send_sge, 1..=device.max_send_sge)?;
         Ok(capacity)
     }
 

@@ -26,7 +26,7 @@ impl super::Nic for UrmaNic {
 
     fn open(device: &Device, config: &Config) -> Result<Self> {
         let context = device.open_with(&config.urma_options)?;
-        let ports = context.attributes().ports();
+        let ports = &context.attributes().ports;
         if !ports.is_empty() && !ports.iter().any(|port| port.is_active()) {
             let cause = format!("{} has no active port", device.name());
             return Err(Error::new(ErrorKind::NoDevice, "open", cause));

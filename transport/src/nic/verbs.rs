@@ -33,7 +33,8 @@ impl super::Nic for VerbsNic {
             return Err(Error::new(ErrorKind::Unsupported, "open", cause));
         }
         let context = device.open()?;
-        let numbers = config.port.map_or(1..=context.attributes().ports, |number| number..=number);
+        let numbers =
+            config.port.map_or(1..=context.attributes().port_count, |number| number..=number);
         let ports = numbers.map(|number| port(&context, number, config));
         let port = ports.reduce(Result::or).unwrap_or_else(|| Err(unusable(&context, "a port")))?;
         let domain = ProtectionDomain::new(&context)?;

@@ -69,8 +69,8 @@ impl CompletionQueueBuilder {
     #[doc(alias = "urma_create_jfc")]
     pub fn build(&self) -> Result<CompletionQueue> {
         let limits = self.context.attributes();
-        within("create", "the capacity", self.capacity, 1..=limits.max_completions())?;
-        let last_vector = limits.completion_vectors().saturating_sub(1);
+        within("create", "the capacity", self.capacity, 1..=limits.max_completions)?;
+        let last_vector = limits.completion_vectors.saturating_sub(1);
         within("create", "the completion vector", self.vector, 0..=last_vector)?;
 
         let mut poller = Poller::new(self.capacity as usize)?;

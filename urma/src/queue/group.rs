@@ -24,7 +24,7 @@ impl JettyGroup {
     /// Creates one with a random token. Bonding devices have none.
     #[doc(alias = "urma_create_jetty_grp")]
     pub fn new(context: &Context) -> Result<Self> {
-        if context.is_bonding() || context.attributes().max_group_size() == 0 {
+        if context.is_bonding() || context.attributes().max_group_size == 0 {
             let cause = format!("{} has no jetty groups", context.device().name());
             return Err(Error::new(ErrorKind::Unsupported, "create", cause));
         }
@@ -75,7 +75,7 @@ impl JettyGroup {
     /// liburma finds a group full only after it has created the jetty, and then deletes that outside
     /// any gate.
     pub(super) fn join(&self) -> Result<Membership> {
-        let limit = self.context().attributes().max_group_size();
+        let limit = self.context().attributes().max_group_size;
         let mut members = verbs_core::provider::lock(&self.0.members);
         if *members >= limit {
             let cause = format!("the group has its {limit} members");

@@ -44,9 +44,9 @@ impl SendSettings {
         let device = context.attributes();
         context.check_mode("create", mode)?;
         let priority = self.priority.unwrap_or_else(|| default_priority(context, mode));
-        within("create", "send_depth", self.depth, 1..=device.max_send_depth())?;
-        within("create", "max_send_sge", self.max_sge, 1..=device.max_send_sge().min(255))?;
-        within("create", "max_inline_data", self.max_inline_data, 0..=device.max_inline_data())?;
+        within("create", "send_depth", self.depth, 1..=device.max_send_depth)?;
+        within("create", "max_send_sge", self.max_sge, 1..=device.max_send_sge.min(255))?;
+        within("create", "max_inline_data", self.max_inline_data, 0..=device.max_inline_data)?;
         within("create", "priority", priority.into(), 0..=sys::URMA_MAX_PRIORITY.into())?;
         within("create", "rnr_retry", self.rnr_retry.into(), 0..=7)?;
         within("create", "err_timeout", self.err_timeout.into(), 0..=31)?;
@@ -56,7 +56,7 @@ impl SendSettings {
             trans_mode: mode.to_raw(),
             priority,
             max_sge: self.max_sge as u8,
-            max_rsge: device.0.dev_cap.max_jfs_rsge.min(2) as u8,
+            max_rsge: device.raw.dev_cap.max_jfs_rsge.min(2) as u8,
             max_inline_data: self.max_inline_data,
             rnr_retry: self.rnr_retry,
             err_timeout: self.err_timeout,
@@ -111,8 +111,8 @@ impl ReceiveSettings {
         let device = context.attributes();
         context.check_mode("create", mode)?;
         // The driver rounds it up to a power of two, which must fit as well.
-        let most_sge = 1 << device.max_recv_sge().clamp(1, 255).ilog2();
-        within("create", "recv_depth", self.depth, 1..=device.max_recv_depth())?;
+        let most_sge = 1 << device.max_recv_sge.clamp(1, 255).ilog2();
+        within("create", "recv_depth", self.depth, 1..=device.max_recv_depth)?;
         within("create", "max_recv_sge", self.max_sge, 1..=most_sge)?;
         within("create", "min_rnr_timer", self.min_rnr_timer.into(), 0..=31)?;
         let token = self.token.map_or_else(crate::segment::random_token, Ok)?;

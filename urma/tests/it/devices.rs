@@ -53,7 +53,7 @@ fn the_first_device_is_one_whose_port_is_up() {
     let down = rdma_mock::Device::new().port(Port::roce().down());
     let fabric = Fabric::builder().device(down).devices(1).build();
     assert_eq!(Device::first_in(&fabric.urma()).unwrap().name(), "udma1");
-    assert_eq!(device(&fabric, 0).attributes().unwrap().ports()[0].state(), PortState::Down);
+    assert_eq!(device(&fabric, 0).attributes().unwrap().ports[0].state, PortState::Down);
 }
 
 #[test]
@@ -120,10 +120,10 @@ fn each_supported_release_gives_the_same_attributes() {
     for profile in [Profile::Udma, Profile::Urma25_12, Profile::UrmaFebruary2026] {
         let fabric = with_profile(profile).build();
         let it = device(&fabric, 0).attributes().unwrap();
-        let port = it.ports()[0];
-        assert_eq!((it.max_send_sge(), it.completion_vectors(), it.ports().len()), (13, 2, 1));
+        let port = &it.ports[0];
+        assert_eq!((it.max_send_sge, it.completion_vectors, it.ports.len()), (13, 2, 1));
         assert_eq!(
-            (port.is_active(), port.mtu(), port.megabits_per_second()),
+            (port.is_active(), port.active_mtu, port.megabits_per_second),
             (true, Some(4096), Some(400_000))
         );
         assert_eq!(it.priority_for(TpType::Ctp), (profile != Profile::Urma25_12).then_some(6));

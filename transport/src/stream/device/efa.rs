@@ -27,7 +27,7 @@ struct EfaLink {
 
 pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let EfaNic { domain } = EfaNic::first(config)?;
-    let (name, limits) = (domain.device().name(), domain.device().limits());
+    let (name, limits) = (domain.device().name(), domain.device().attributes());
     let mut shape = Shape::new(name, config, limits.max_send_size, limits.max_recv_depth);
     shape.sends = shape.sends.min(limits.max_send_depth as usize);
     let (sends, receives) = (shape.sends as u32, shape.receives as u32);
@@ -35,7 +35,7 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
         .events(config.polling.uses_events())
         .build()?;
     let endpoint = Endpoint::builder(&queue).send_depth(sends).recv_depth(receives).build()?;
-    shape.message_size = config.message_size.min(endpoint.limits().max_send_size);
+    shape.message_size = config.message_size.min(endpoint.attributes().max_send_size);
     let (peers, descriptor) = (endpoint.address_vector().clone(), endpoint.descriptor().to_bytes());
     let device = Efa { endpoint: Arc::new(Mutex::new(endpoint)), peers, descriptor, domain };
     Hub::start(device, queue, shape, config, stats)

@@ -36,8 +36,8 @@ struct UrmaLink {
 pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let UrmaNic { context } = UrmaNic::first(config)?;
     let (limits, longest) = (context.attributes(), context.max_send_size(TransportMode::Rm));
-    let mut shape = Shape::new(context.device().name(), config, longest, limits.max_recv_depth());
-    let capacity = shape.fit_send_queues(limits.max_completions());
+    let mut shape = Shape::new(context.device().name(), config, longest, limits.max_recv_depth);
+    let capacity = shape.fit_send_queues(limits.max_completions);
     let queue = CompletionQueue::builder(&context, capacity as _)
         .events(config.polling.uses_events())
         .build()?;

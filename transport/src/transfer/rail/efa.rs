@@ -60,7 +60,7 @@ pub(super) fn start(
 ) -> Result<(Arc<dyn Rail>, NicInfo)> {
     let (domain, polling, stats) = (nic.domain, config.polling, stats.clone());
     let device = domain.device();
-    if device.limits().max_rma_size == 0 {
+    if device.attributes().max_rma_size == 0 {
         let cause = format!("{} has no RMA", device.name());
         return Err(Error::new(ErrorKind::Unsupported, "open", cause));
     }
@@ -78,7 +78,7 @@ impl EfaRail {
             return Ok(shared.clone());
         }
         let (born, depth) =
-            (Instant::now(), MAX_DEPTH.min(self.domain.device().limits().max_send_depth));
+            (Instant::now(), MAX_DEPTH.min(self.domain.device().attributes().max_send_depth));
         let queue = CompletionQueue::builder(&self.domain, depth + 1);
         let queue = queue.events(self.polling.uses_events()).build()?;
         let endpoint = Endpoint::builder(&queue).send_depth(depth).recv_depth(1).build()?;
@@ -120,7 +120,7 @@ impl Rail for EfaRail {
             let held = shared.endpoint.clone().try_read_owned().map_err(|_| replaced())?;
             let endpoint =
                 OwnedRwLockReadGuard::try_map(held, Option::as_ref).map_err(|_| replaced())?;
-            let max_len = endpoint.with(|endpoint| endpoint.limits().max_rma_size);
+            let max_len = endpoint.with(|endpoint| endpoint.attributes().max_rma_size);
             Ok(Box::new(EfaLink { endpoint, peer, max_len, shared, rail: self }))
         });
         Ok((ours, connect))

@@ -30,7 +30,7 @@ struct UrmaRail {
 
 pub(super) fn start(nic: UrmaNic, config: &Config, _: &Stats) -> Result<(Arc<dyn Rail>, NicInfo)> {
     let context = nic.context;
-    let capacity = CAPACITY.min(context.attributes().max_completions());
+    let capacity = CAPACITY.min(context.attributes().max_completions);
     let queue = CompletionQueue::builder(&context, capacity).events(config.polling.uses_events());
     let driver = Driver::spawn_with(queue.build()?, config.polling)?;
     let builder = configure(Jetty::builder(&driver), config).recv_depth(1);
@@ -49,7 +49,7 @@ impl Rail for UrmaRail {
     }
 
     fn is_up(&self) -> bool {
-        let ports = self.context.device().attributes().map(|attributes| attributes.ports());
+        let ports = self.context.device().attributes().map(|attributes| attributes.ports);
         ports.is_ok_and(|ports| ports.is_empty() || ports.iter().any(|port| port.is_active()))
             && self.driver.failure().is_none()
     }
@@ -58,7 +58,7 @@ impl Rail for UrmaRail {
         let connect: Connect = Box::new(move |theirs| {
             let context = self.context.clone();
             let target = context.import_target(&JettyDescriptor::from_bytes(theirs)?)?;
-            let depth = DEPTH.min(context.attributes().max_send_depth());
+            let depth = DEPTH.min(context.attributes().max_send_depth);
             let jetty =
                 AsyncJetty::new(&self.driver, self.builder.clone().send_depth(depth).build()?)?;
             Ok(Box::new(UrmaLink { jetty, target, imports: Mutex::default(), context }))
@@ -109,7 +109,7 @@ impl Post for UrmaLink {
 
     fn max_len(&self) -> usize {
         let limits = self.context.attributes();
-        limits.max_read_size().min(limits.max_write_size()) as usize
+        limits.max_read_size.min(limits.max_write_size) as usize
     }
 
     async fn post(&self, chunk: Chunk) -> Result<impl Flight, Setback> {

@@ -40,7 +40,7 @@ pub(super) fn start(nic: VerbsNic, config: &Config, _: &Stats) -> Result<(Arc<dy
 
 impl VerbsRail {
     fn build(&self, depth: u32, access: Access) -> Result<QueuePair<Rc, Init>> {
-        let depth = depth.min(self.nic.domain.context().attributes().max_depth);
+        let depth = depth.min(self.nic.domain.context().attributes().max_send_depth);
         let builder = QueuePair::builder(&self.nic.domain, &self.driver).port(&self.nic.port);
         builder.send_depth(depth).recv_depth(1).remote_access(access).build()
     }
