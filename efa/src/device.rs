@@ -37,6 +37,8 @@ pub struct DeviceAttributes {
     pub max_rma_size: usize,
     /// The longest message that can be sent from unregistered memory.
     pub max_inline_data: usize,
+    /// The longest write from unregistered memory. It may be zero on `efa-direct`.
+    pub max_inline_write: usize,
     /// The most sends, writes and reads in flight on an endpoint.
     pub max_send_depth: u32,
     /// The most receives posted on an endpoint.
@@ -250,15 +252,14 @@ fn limits_of(info: &Info, kind: Provider, api: u32) -> DeviceAttributes {
     let max_pieces = transmit.iov_limit.min(receive.iov_limit).clamp(1, MAX_PIECES) as u32;
     let is_direct = kind == Provider::Efa(Fabric::Direct);
     let needs_descriptors = info.domain().mr_mode & FI_MR_LOCAL != 0;
+    let max_inline_data =
+        if needs_descriptors { INLINE_ROOM.min(transmit.inject_size) } else { INLINE_ROOM };
     DeviceAttributes {
         // With RMA, `efa-direct` reports the RMA limit. Its packets hold at least this much.
         max_send_size: if is_direct && has(FI_RMA) { longest.min(8192) } else { longest },
         max_rma_size: if has(FI_RMA) { longest } else { 0 },
-        max_inline_data: INLINE_ROOM.min(if needs_descriptors {
-            transmit.inject_size
-        } else {
-            usize::MAX
-        }),
+        max_inline_data,
+        max_inline_write: if has(FI_RMA) && !is_direct { max_inline_data } else { 0 },
         max_send_depth: transmit.size.try_into().unwrap_or(u32::MAX),
         max_recv_depth: receive.size.try_into().unwrap_or(u32::MAX),
         max_send_sge: max_pieces,

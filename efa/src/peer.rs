@@ -1,11 +1,12 @@
 //! The other ends of an endpoint.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use efa_sys::*;
-use verbs_core::provider::{Connection, Until, warn};
+use verbs_core::provider::{Connection, Until, is_on_runtime, off_runtime, warn};
 
 use crate::completion::QueueCore;
 use crate::device::Provider;
@@ -51,17 +52,18 @@ impl AddressVector {
         let peer = Arc::new(PeerCore {
             index,
             endpoint: AtomicU64::new(self.endpoint.to_bits()),
-            connection: Connection::fresh(),
+            connection: ManuallyDrop::new(Connection::fresh()),
             descriptor: descriptor.clone(),
             queue: self.queue.clone(),
         });
         directory.assign(&descriptor.address, &peer, peer.connection.id());
+        self.queue.peer_count.store(directory.len(), Ordering::Relaxed);
         Ok(Peer(peer))
     }
 
     /// How many peers it has.
     pub fn len(&self) -> usize {
-        self.queue.state.lock().open_directory().map_or(0, |directory| directory.len())
+        if self.as_raw().is_null() { 0 } else { self.queue.peer_count.load(Ordering::Relaxed) }
     }
 
     /// Whether it has none.
@@ -71,8 +73,7 @@ impl AddressVector {
 
     /// The C handle, or null once the endpoint has closed.
     pub fn as_raw(&self) -> *mut fid_av {
-        let mut state = self.queue.state.lock();
-        state.open_directory().map_or(std::ptr::null_mut(), |found| found.raw.as_ptr())
+        self.queue.vector.load(Ordering::Acquire)
     }
 }
 
@@ -108,7 +109,7 @@ pub(crate) struct PeerCore {
     pub index: fi_addr_t,
     /// The id of the endpoint that may post to it, or none once it is stale.
     endpoint: AtomicU64,
-    connection: Connection,
+    connection: ManuallyDrop<Connection>,
     descriptor: EndpointDescriptor,
     queue: Arc<QueueCore>,
 }
@@ -145,29 +146,57 @@ impl Peer {
 
 impl Drop for PeerCore {
     fn drop(&mut self) {
-        let mut state = self.queue.state.lock();
+        let departure = Departure {
+            index: self.index,
+            // SAFETY: the field is not used again.
+            connection: unsafe { ManuallyDrop::take(&mut self.connection) },
+            address: std::mem::take(&mut self.descriptor.address),
+            queue: self.queue.clone(),
+        };
+        if is_on_runtime() {
+            // Through the poller, whose chores share one thread however many peers go.
+            self.queue.ledger.defer(Until::Drained, || off_runtime(|| departure.carry_out()));
+        } else {
+            departure.carry_out();
+        }
+    }
+}
+
+/// A peer that no handle and no request names any more.
+struct Departure {
+    index: fi_addr_t,
+    connection: Connection,
+    address: Vec<u8>,
+    queue: Arc<QueueCore>,
+}
+
+impl Departure {
+    /// Removes its entry, unless another peer has that.
+    fn carry_out(self) {
+        let Self { index, connection, address, queue } = self;
+        let mut state = queue.state.lock();
         // Removing from the vector of a closed endpoint faults on EFA.
         let Some(directory) = state.open_directory() else { return };
         // `shm` would unmap a peer whose messages it has yet to read.
-        let is_shm = self.queue.domain().device().kind() == Provider::Shm;
-        if !directory.release(&self.descriptor.address) || is_shm {
-            if directory.connection(self.index) == self.connection.id() {
-                directory.disown(self.index);
+        let is_shm = queue.domain().device().kind() == Provider::Shm;
+        let (mut removed, mut has_records) = (Ok(()), false);
+        if directory.release(&address) && !is_shm {
+            // SAFETY: the endpoint is open, and every request that named the entry held one of its users.
+            removed = unsafe { directory.remove(index) };
+            if removed.is_ok() {
+                directory.forget(&address);
             }
-            return;
+            // The next peer may get this index, so the records that bear it are attributed now.
+            has_records = state.set_records_aside(queue.ledger.capacity());
         }
-        // SAFETY: the endpoint is open, and every request that named the entry held one of its users.
-        let removed = unsafe { directory.remove(self.index) };
-        if removed.is_ok() {
-            directory.forget(&self.descriptor.address);
+        if state.directory.connection(index) == connection.id() {
+            state.directory.disown(index);
         }
-        // The next peer may get this index, so the records that bear it are attributed now.
-        let has_records = state.set_records_aside(self.queue.ledger.capacity());
-        state.directory.disown(self.index);
+        queue.peer_count.store(state.directory.len(), Ordering::Relaxed);
         drop(state);
         if has_records {
             // Wakes the poller, which the provider's descriptor no longer will.
-            self.queue.ledger.defer(Until::Drained, || {});
+            queue.ledger.defer(Until::Drained, || {});
         }
         if let Err(error) = removed {
             warn(format_args!("a peer stays in its address vector: {error}"));

@@ -11,6 +11,7 @@ mod connection;
 mod demux;
 mod error;
 mod frozen;
+mod gate;
 mod ledger;
 mod memory;
 mod offload;
@@ -63,6 +64,7 @@ pub mod provider {
     pub use crate::buffer::{MAX_PLAIN_LEN, Span};
     pub use crate::completion::Details;
     pub use crate::connection::Connection;
+    pub use crate::gate::{Gate, Pass};
     pub use crate::ledger::{
         Anchor, AnyOrder, BATCH, Class, Completions, Cursor, Discipline, Fetched, InOrder, Ledger,
         MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room, Route, SharedQueue,

@@ -2,6 +2,7 @@
 
 mod contexts;
 mod record;
+mod shared;
 mod state;
 
 use std::ffi::c_int;
@@ -10,21 +11,22 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 pub(crate) use contexts::Contexts;
 use efa_sys::*;
 pub use record::Details;
 use record::Record;
+pub(crate) use shared::QueueCore;
 pub(crate) use state::{State, Tenant};
 use verbs_core::provider::{
-    self, AnyOrder, Backoff, Deadline, Ledger, Poller, WaitSet, leak, wait_readable,
+    self, Backoff, Deadline, Gate, Poller, WaitSet, off_runtime, wait_readable,
 };
 
 use crate::error::failure;
 use crate::object::Object;
-use crate::turn::Serial;
-use crate::{ConnectionId, Domain, Error, ErrorKind, Pages, Result};
+use crate::{ConnectionId, Domain, Error, ErrorKind, Result};
 
 /// A finished request. Its [`connection`](verbs_core::Completion::connection) is a
 /// [`Peer::id`](crate::Peer::id): the destination, or a message's source.
@@ -34,32 +36,6 @@ pub type Completion = verbs_core::Completion<Details>;
 /// that is not ready, run only while it is polled.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 const STALLED_SLEEP: Duration = Duration::from_micros(200);
-
-pub(crate) struct QueueCore {
-    pub state: Serial<State>,
-    pub ledger: Ledger<AnyOrder>,
-    pub contexts: Contexts,
-    /// The contexts' pages and the domain, dropped only once the queue has closed.
-    parents: ManuallyDrop<(Pages, Domain)>,
-}
-
-impl QueueCore {
-    pub fn domain(&self) -> &Domain {
-        &self.parents.1
-    }
-}
-
-impl Drop for QueueCore {
-    fn drop(&mut self) {
-        // SAFETY: this is the turn, and an endpoint that has not closed keeps the core alive.
-        let closed = unsafe { self.state.lock().raw.close() };
-        // SAFETY: the field is not used again.
-        let parents = unsafe { ManuallyDrop::take(&mut self.parents) };
-        if let Err(error) = closed {
-            leak(parents, "a completion queue", &error);
-        }
-    }
-}
 
 /// The settings of a [`CompletionQueue`].
 #[derive(Clone, Debug)]
@@ -85,19 +61,18 @@ impl CompletionQueueBuilder {
         let ledger = poller.ledger();
         let (contexts, pages) = Contexts::allocate(ledger.slot_count())?;
         let (raw, descriptor) = self.open()?;
-        let core = Arc::new(QueueCore {
-            state: self.domain.0.serial.beside(State::new(raw, contexts, self.domain.device())),
-            ledger,
-            contexts,
-            parents: ManuallyDrop::new((pages, self.domain.clone())),
-        });
+        let core = Arc::new(QueueCore::new(raw, ledger, (contexts, pages), &self.domain));
         // SAFETY: the provider keeps its descriptor open as long as the queue.
         let descriptor = descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
         let wait_set = descriptor.map(WaitSet::new).transpose()?;
         if let Some(wait_set) = &wait_set {
             poller.set_waker(wait_set.waker());
         }
-        Ok(CompletionQueue { poller, wait_set, handle: CompletionQueueHandle(core) })
+        Ok(CompletionQueue {
+            poller: ManuallyDrop::new(poller),
+            wait_set,
+            handle: CompletionQueueHandle(core),
+        })
     }
 
     fn open(&self) -> Result<(Object<fid_cq>, Option<c_int>)> {
@@ -129,7 +104,7 @@ impl CompletionQueueBuilder {
 /// Polling it is also what makes the provider work, for this side's requests and for peers'.
 #[doc(alias = "fid_cq")]
 pub struct CompletionQueue {
-    poller: Poller<Record>,
+    poller: ManuallyDrop<Poller<Record>>,
     wait_set: Option<WaitSet>,
     handle: CompletionQueueHandle,
 }
@@ -161,12 +136,14 @@ impl CompletionQueue {
     }
 
     /// The completions that are ready. Those left in the iterator come first next time.
+    ///
+    /// An async task finds none while another thread's slow control call has the domain.
     #[inline(always)]
     #[doc(alias = "fi_cq_read", alias = "fi_cq_readfrom")]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
-        let state = &self.handle.0.state;
+        let core = &*self.handle.0;
         // SAFETY: `fetch` gives each of this queue's records once, with the id that its context holds.
-        unsafe { self.poller.poll(|records| state.lock().fetch(records)) }.map(Completions)
+        unsafe { self.poller.poll(|records| core.fetch_promptly(records)) }.map(Completions)
     }
 
     /// Polls once, gives each completion to `each`, and says how many there were.
@@ -208,11 +185,11 @@ impl CompletionQueue {
     ) -> Result<()> {
         let (state, waiting) = (&self.handle.0.state, self.poller.has_backlog());
         // SAFETY: as in `poll`.
-        let fetched = unsafe { self.poller.pump(&mut |records| state.lock().fetch(records)) }?;
+        let fetched = unsafe { self.poller.pump(&mut |records| state.enter().fetch(records)) }?;
         if fetched.drained && self.poller.has_backlog() == waiting {
             match &self.wait_set {
                 // With a backlog or without an endpoint, the descriptor may always be readable.
-                Some(wait_set) if !waiting && state.lock().tenant == Tenant::Open => {
+                Some(wait_set) if !waiting && state.enter().tenant == Tenant::Open => {
                     self.arm_set(wait_set)?;
                     wait_readable(wait_set.as_fd(), deadline)?;
                 }
@@ -231,7 +208,10 @@ impl CompletionQueue {
 
     fn arm_set(&self, wait_set: &WaitSet) -> Result<()> {
         wait_set.reset();
-        let mut state = self.handle.0.state.lock();
+        let Some(state) = self.handle.0.enter_promptly() else {
+            wait_set.limit_sleep(Some(Gate::<()>::PATIENCE));
+            return Ok(());
+        };
         let mut queue = state.raw.as_ptr().cast();
         let status = match state.tenant {
             // SAFETY: the queue is open and has a wait object, and this is the turn.
@@ -244,7 +224,7 @@ impl CompletionQueue {
             Duration::ZERO
         } else if status != 0 {
             return Err(failure("fi_trywait", status));
-        } else if std::mem::take(&mut state.is_stalled) {
+        } else if self.handle.0.is_stalled.swap(false, Ordering::Relaxed) {
             STALLED_SLEEP
         } else {
             LONGEST_SLEEP
@@ -273,7 +253,7 @@ impl CompletionQueue {
     pub(crate) fn catch_up(&mut self) -> Result<()> {
         let state = &self.handle.0.state;
         // SAFETY: as in `poll`.
-        unsafe { self.poller.catch_up(&mut |records| state.lock().fetch(records)) }
+        unsafe { self.poller.catch_up(&mut |records| state.enter().fetch(records)) }
     }
 
     pub(crate) fn take_completions(&mut self, connection: ConnectionId) -> Vec<Completion> {
@@ -281,15 +261,20 @@ impl CompletionQueue {
     }
 }
 
-// Without an endpoint, the descriptor may always be readable.
+// Without an endpoint, or while nothing can be read, the descriptor may always be readable.
 #[cfg(feature = "tokio")]
-verbs_core::pollable!(Details, |queue| queue.handle.0.state.lock().tenant == Tenant::Open);
+verbs_core::pollable!(Details, |queue| {
+    queue.handle.0.enter_promptly().is_some_and(|state| state.tenant == Tenant::Open)
+});
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        let state = &self.handle.0.state;
+        // SAFETY: the field is not used again.
+        let (mut poller, core) = (unsafe { ManuallyDrop::take(&mut self.poller) }, self.handle().0);
         // SAFETY: as in `poll`.
-        unsafe { self.poller.finish(&mut |records| state.lock().fetch(records)) }
+        off_runtime(move || unsafe {
+            poller.finish(&mut |records| core.state.enter().fetch(records))
+        });
     }
 }
 
@@ -323,7 +308,7 @@ impl CompletionQueueHandle {
 
     /// The C handle. Records that are read through it never reach this crate.
     pub fn as_raw(&self) -> *mut fid_cq {
-        self.0.state.lock().raw.as_ptr()
+        self.0.as_raw()
     }
 }
 

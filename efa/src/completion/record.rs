@@ -126,6 +126,12 @@ impl Details {
         self.flags & FI_REMOTE_WRITE != 0
     }
 
+    /// libfabric's code for a failure that the provider reported, such as [`FI_ETRUNC`], or else zero.
+    #[inline]
+    pub fn status(&self) -> i32 {
+        self.cause().map_or(0, |cause| cause.status)
+    }
+
     /// The provider's own code for a failure. EFA's are in [`efa_errno`].
     #[doc(alias = "prov_errno")]
     pub fn vendor_error(&self) -> Option<u32> {

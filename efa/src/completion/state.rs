@@ -32,14 +32,13 @@ pub(crate) enum Tenant {
     Closed,
 }
 
-/// What a completion queue shares with its endpoint and its peers, under the domain's turn.
+/// The part of a completion queue that needs the domain's turn.
 pub(crate) struct State {
+    /// A copy of the pointer that the core owns.
     pub raw: Object<fid_cq>,
     pub events: Object<fid_eq>,
     pub directory: Directory,
     pub tenant: Tenant,
-    /// A post was refused for a reason that only polling cures, and that may raise no event.
-    pub is_stalled: bool,
     /// Reading would let an endpoint that counts as closed carry on.
     is_frozen: bool,
     contexts: Contexts,
@@ -61,7 +60,6 @@ impl State {
             events: Object::CLOSED,
             directory: Directory::new(Object::CLOSED),
             tenant: Tenant::Vacant,
-            is_stalled: false,
             is_frozen: false,
             contexts,
             sources: [FI_ADDR_NOTAVAIL; BATCH],

@@ -146,7 +146,18 @@ impl Batch<'_> {
     /// Adds a receive.
     #[inline(always)]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        self.add::<_, true>(self.endpoint.plan_receive(tag, &RecvOptions::new()), sink)
+        self.post_recv_with(sink, tag, &RecvOptions::new())
+    }
+
+    /// Adds a receive with options.
+    #[inline(always)]
+    pub fn post_recv_with<S: Sink>(
+        &mut self,
+        sink: S,
+        tag: u64,
+        options: &RecvOptions<'_>,
+    ) -> Result<(), Refused<S>> {
+        self.add::<_, true>(self.endpoint.plan_receive(tag, options), sink)
     }
 
     /// Adds a receive for each sink and tag.
@@ -210,7 +221,20 @@ impl Batch<'_> {
         from: RemoteSlice,
         tag: u64,
     ) -> Result<(), Refused<S>> {
-        self.add::<_, false>(self.endpoint.plan_rma(Verb::Read, peer, from, tag), sink)
+        self.post_read_with(peer, sink, from, tag, &SendOptions::new())
+    }
+
+    /// Adds a read with options.
+    #[inline(always)]
+    pub fn post_read_with<S: Sink>(
+        &mut self,
+        peer: &Peer,
+        sink: S,
+        from: RemoteSlice,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<(), Refused<S>> {
+        self.add::<_, false>(self.endpoint.plan_read(peer, from, tag, options), sink)
     }
 
     /// How many requests it holds.
@@ -229,16 +253,16 @@ impl Batch<'_> {
     pub fn submit(self) -> Result<(), Refused<Vec<(u64, Payload)>>> {
         let mut batch = std::mem::ManuallyDrop::new(self);
         let Self { endpoint, receives, sends } = &mut *batch;
-        let (raw, turn) = (endpoint.as_raw(), endpoint.turn.lock());
         // SAFETY: this is the turn.
-        let (status, failed, untried) = unsafe {
+        let status = endpoint.in_turn(|raw| unsafe {
             match receives.post(raw, Verb::Receive) {
-                0 => (sends.post(raw, Verb::Send), *sends, *receives),
-                status => (status, *receives, *sends),
+                0 => sends.post(raw, Verb::Send),
+                status => status,
             }
-        };
-        drop(turn);
-        if status == 0 { Ok(()) } else { Err(endpoint.refuse_lists(status, failed, untried)) }
+        });
+        let (failed, untried) =
+            if receives.len() > 0 { (*receives, *sends) } else { (*sends, *receives) };
+        if failed.len() == 0 { Ok(()) } else { Err(endpoint.refuse_lists(status, failed, untried)) }
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use efa_sys::*;
 use verbs_core::provider::{Connection, QueueConfig, random_u64, within};
@@ -91,6 +92,7 @@ impl EndpointBuilder {
             (address_of(raw)?, limits_of(raw, device), emulates_writes)
         };
         state.tenant = Tenant::Open;
+        queue.vector.store(state.directory.raw.as_ptr(), Ordering::Release);
         drop(state);
 
         let own = Arc::new(EndpointDescriptor {
@@ -221,6 +223,9 @@ unsafe fn limits_of(endpoint: *mut fid_ep, device: &Device) -> DeviceAttributes 
         *max_rma_size = size(FI_OPT_MAX_RMA_SIZE).unwrap_or(usize::MAX).min(*max_rma_size);
         *max_inline_data =
             size(FI_OPT_INJECT_MSG_SIZE).unwrap_or(*max_inline_data).min(INLINE_ROOM);
+        if let Some(longest) = size(FI_OPT_INJECT_RMA_SIZE).filter(|_| *max_rma_size > 0) {
+            limits.max_inline_write = longest.min(INLINE_ROOM);
+        }
     }
     limits
 }

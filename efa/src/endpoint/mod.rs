@@ -14,10 +14,10 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub use batch::Batch;
 pub use builder::EndpointBuilder;
-use efa_sys::fid_ep;
+use efa_sys::{FI_EAGAIN, fid_ep};
 pub use options::{CompletionLevel, RecvOptions, SendOptions};
 use teardown::Parts;
-use verbs_core::provider::{AnyOrder, Connection, Until, WorkQueue};
+use verbs_core::provider::{AnyOrder, Connection, Until, WorkQueue, off_runtime};
 use work::{Verb, Work};
 
 use crate::completion::Contexts;
@@ -127,10 +127,11 @@ impl Endpoint {
     }
 
     /// The oldest failure that belongs to no request, such as a peer's write with a bad key. The
-    /// endpoint carries on after one. The latest 64 are kept.
+    /// endpoint carries on after one. The latest 64 are kept. An async task gets none during a slow
+    /// control call.
     #[doc(alias = "fi_eq_readerr")]
     pub fn take_error(&self) -> Option<Error> {
-        self.vector.queue.state.lock().take_stray_error()
+        self.vector.queue.enter_promptly()?.take_stray_error()
     }
 
     /// The C handle. Call it inside [`Domain::exclusively`]. A request posted through it completes as
@@ -150,7 +151,7 @@ impl Endpoint {
         mut self,
         queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>> {
-        self.shut_down()?;
+        self.shutdown().map_or(Ok(()), |close| close())?;
         let Some(queue) = queues.into_iter().find(|queue| queue.serves(&self.vector.queue)) else {
             return Ok(Vec::new());
         };
@@ -170,32 +171,47 @@ impl Endpoint {
         if verb.is_receive() { &mut self.receives } else { &mut self.sends }
     }
 
-    fn shut_down(&mut self) -> Result<()> {
-        let Some(mut parts) = self.parts.take() else { return Ok(()) };
+    /// Makes a post in the domain's turn. If waiting for that would hold an async task up, it gives the
+    /// status for back-pressure instead.
+    #[inline(always)]
+    fn in_turn(&self, post: impl FnOnce(*mut fid_ep) -> isize) -> isize {
+        match self.turn.enter_promptly(|| self.vector.queue.must_not_block()) {
+            Some(_turn) => post(self.as_raw()),
+            None => -FI_EAGAIN as isize,
+        }
+    }
+
+    /// Gives the work of closing, the first time.
+    fn shutdown(&mut self) -> Option<impl FnOnce() -> Result<()> + Send + use<>> {
+        let (mut parts, queue) = (self.parts.take()?, self.vector.queue.clone());
         // SAFETY: `parts` is taken once, and the queues are not used afterwards.
         let (sends, receives) = unsafe {
             (ManuallyDrop::take(&mut self.sends), ManuallyDrop::take(&mut self.receives))
         };
-        // On failure the queues are dropped, which leaks what they hold.
-        parts.close()?;
-        let device = self.domain().device();
-        // SAFETY: the endpoint has closed, so only a peer's process could still touch its requests.
-        unsafe {
-            receives.retire();
-            if device.kind() == Provider::Shm || device.has_same_host_shortcut() {
-                self.vector.queue.ledger.defer(Until::Drained, move || drop(sends));
-            } else {
-                sends.retire();
+        Some(move || {
+            // On failure the queues are dropped, which leaks what they hold.
+            parts.close()?;
+            let device = queue.domain().device();
+            // SAFETY: the endpoint has closed, so only a peer's process could still touch its requests.
+            unsafe {
+                receives.retire();
+                if device.kind() == Provider::Shm || device.has_same_host_shortcut() {
+                    queue.ledger.defer(Until::Drained, move || drop(sends));
+                } else {
+                    sends.retire();
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // A failure has been logged, with what it leaked.
-        let _ = self.shut_down();
+        if let Some(close) = self.shutdown() {
+            // A failure has been logged, with what it leaked.
+            off_runtime(|| drop(close()));
+        }
     }
 }
 

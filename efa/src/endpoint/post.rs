@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::iter::once;
 use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering;
 
 use efa_sys::*;
 use verbs_core::provider::{AnyOperand, unlikely};
@@ -14,7 +15,8 @@ use crate::error::failure;
 use crate::{Error, ErrorKind, Peer, Refused, RemoteSlice, Result, Sink, Source};
 
 /// Every method gives [`ErrorKind::QueueFull`] as back-pressure: poll, then post again. The provider
-/// may also say so while it connects to a peer, when nothing is in flight, so wait with a timeout.
+/// may also say so while it connects to a peer, when nothing is in flight, so wait with a timeout. So
+/// does a post that would hold an async task up while a slow control call has the domain.
 impl Endpoint {
     /// Sends `source` to `peer`.
     #[inline(always)]
@@ -37,11 +39,11 @@ impl Endpoint {
             }
         };
         // SAFETY: the ledger keeps the buffer and the peer, and this is the turn.
-        let status = unsafe {
-            let (context, _turn) = (self.contexts.claim(staged.id), self.turn.lock());
+        let status = self.in_turn(|raw| unsafe {
+            let context = self.contexts.claim(staged.id);
             let Piece { start, len, descriptor } = Piece::of(&staged, 0);
-            fi_send(self.as_raw(), start, len, descriptor, peer.as_raw(), context)
-        };
+            fi_send(raw, start, len, descriptor, peer.as_raw(), context)
+        });
         self.conclude("fi_send", Verb::Send, staged.id, status)
     }
 
@@ -70,7 +72,11 @@ impl Endpoint {
         tag: u64,
         options: &SendOptions,
     ) -> Result<()> {
-        let (id, order, piece) = self.stage_inline(self.plan_send(peer, tag, options)?, bytes)?;
+        self.post_inline(self.plan_send(peer, tag, options)?, bytes)
+    }
+
+    fn post_inline(&mut self, plan: Plan, bytes: &[u8]) -> Result<()> {
+        let (id, order, piece) = self.stage_inline(plan, bytes)?;
         // SAFETY: the request was staged just now, and the piece is in its context.
         unsafe { self.post_piece(id, order, piece) }
     }
@@ -92,11 +98,11 @@ impl Endpoint {
             }
         };
         // SAFETY: the ledger keeps the buffer, and this is the turn.
-        let status = unsafe {
-            let (context, _turn) = (self.contexts.claim(staged.id), self.turn.lock());
+        let status = self.in_turn(|raw| unsafe {
+            let context = self.contexts.claim(staged.id);
             let Piece { start, len, descriptor } = Piece::of(&staged, 0);
-            fi_recv(self.as_raw(), start, len, descriptor, FI_ADDR_UNSPEC, context)
-        };
+            fi_recv(raw, start, len, descriptor, FI_ADDR_UNSPEC, context)
+        });
         self.conclude("fi_recv", Verb::Receive, staged.id, status)
     }
 
@@ -141,6 +147,20 @@ impl Endpoint {
         self.post(self.plan_write(peer, to, tag, options), source)
     }
 
+    /// Writes bytes that need no registration, as [`post_send_inline`](Self::post_send_inline) sends
+    /// them. They must fit [`max_inline_write`](crate::DeviceAttributes::max_inline_write).
+    #[doc(alias = "fi_inject_write", alias = "fi_inject_writedata")]
+    pub fn post_write_inline(
+        &mut self,
+        peer: &Peer,
+        bytes: &[u8],
+        to: RemoteSlice,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<()> {
+        self.post_inline(self.plan_write(peer, to, tag, options)?, bytes)
+    }
+
     /// Reads all of `from`, which is `peer`'s, into `sink`.
     #[inline]
     #[doc(alias = "fi_read")]
@@ -165,11 +185,7 @@ impl Endpoint {
         tag: u64,
         options: &SendOptions,
     ) -> Result<(), Refused<S>> {
-        if options.immediate.is_some() || options.match_bits.is_some() {
-            let error = Error::invalid("post", "a read cannot carry immediate data or match bits");
-            return Err(Refused::new(error, Some(sink)));
-        }
-        self.post_read(peer, sink, from, tag)
+        self.post(self.plan_read(peer, from, tag, options), sink)
     }
 
     /// Posts one C request beside the ledger: `post` gets the endpoint and a context, and gives the
@@ -186,7 +202,10 @@ impl Endpoint {
         post: impl FnOnce(*mut fid_ep, *mut c_void) -> isize,
         tag: u64,
     ) -> Result<()> {
-        let status = self.vector.queue.state.lock().post_raw(tag, |it| post(self.as_raw(), it));
+        let status = match self.vector.queue.enter_promptly() {
+            Some(mut state) => state.post_raw(tag, |context| post(self.as_raw(), context)),
+            None => -FI_EAGAIN as isize,
+        };
         if status == 0 { Ok(()) } else { Err(self.judge("post_raw", status).0) }
     }
 
@@ -195,11 +214,13 @@ impl Endpoint {
     #[doc(alias = "fi_cancel")]
     pub fn cancel_recv(&mut self, tag: u64) -> Result<()> {
         for id in self.receives.ids_with_tag(tag) {
-            let _turn = self.turn.lock();
             // SAFETY: the endpoint is open, and the provider only looks the context up.
-            match unsafe { fi_cancel(self.as_raw().cast(), self.contexts.of(id)) } as c_int {
+            match self.in_turn(|raw| unsafe { fi_cancel(raw.cast(), self.contexts.of(id)) })
+                as c_int
+            {
                 0.. => {}
                 status if status == -FI_ENOENT => {}
+                status if status == -FI_EAGAIN => return Err(Error::queue_full()),
                 status => return Err(failure("fi_cancel", status)),
             }
         }
@@ -237,8 +258,7 @@ impl Endpoint {
     unsafe fn submit<P: AnyOperand>(&mut self, work: *const Work) -> Result<(), Refused<P>> {
         // SAFETY: passed on from the caller, and this is the turn.
         let (id, verb, status) = unsafe {
-            let _turn = self.turn.lock();
-            ((*work).id, (*work).verb, Work::post(work, (*work).verb, self.as_raw()))
+            ((*work).id, (*work).verb, self.in_turn(|raw| Work::post(work, (*work).verb, raw)))
         };
         self.conclude(verb.call(), verb, id, status)
     }
@@ -275,7 +295,7 @@ impl Endpoint {
     /// that nothing was started. Any other failure may have come part of the way through.
     pub(super) fn judge(&self, call: &'static str, status: isize) -> (Error, bool) {
         if status == -FI_EAGAIN as isize {
-            self.vector.queue.state.lock().is_stalled = true;
+            self.vector.queue.is_stalled.store(true, Ordering::Relaxed);
             return (Error::queue_full(), true);
         }
         let error = failure(call, status as c_int);

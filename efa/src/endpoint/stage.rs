@@ -152,6 +152,20 @@ impl Endpoint {
     }
 
     #[inline(always)]
+    pub(super) fn plan_read<'a>(
+        &self,
+        peer: &'a Peer,
+        from: RemoteSlice,
+        tag: u64,
+        options: &SendOptions,
+    ) -> Result<Plan<'a>> {
+        if options.immediate.is_some() || options.match_bits.is_some() {
+            return Err(Error::invalid("post", "a read cannot carry immediate data or match bits"));
+        }
+        self.plan_rma(Verb::Read, peer, from, tag)
+    }
+
+    #[inline(always)]
     pub(super) fn plan_rma<'a>(
         &self,
         verb: Verb,
@@ -267,13 +281,22 @@ impl Endpoint {
 
     /// Stages a copy of `bytes`, and gives the request's id.
     pub(super) fn stage_inline(&mut self, plan: Plan, bytes: &[u8]) -> Result<(u64, Order, Piece)> {
-        let (len, limit) = (bytes.len(), self.limits.max_inline_data);
+        let limit = match plan.operation {
+            Operation::Write => self.limits.max_inline_write,
+            _ => self.limits.max_inline_data,
+        };
+        let (len, room) = (bytes.len(), plan.remote_len);
         if len > limit {
             let cause = format!("{len} bytes exceed the inline limit of {limit}");
             return Err(Error::new(ErrorKind::TooLong, "post", cause));
+        } else if len > room {
+            let cause = format!("{len} bytes do not fit in a remote range of {room}");
+            return Err(Error::new(ErrorKind::OutOfRange, "post", cause));
         }
         let (id, mut order) = (self.sends.stage((), plan.request())?.id, plan.order);
-        if self.needs_descriptors {
+        if len == 0 {
+            return Ok((id, order, self.scratch(0)));
+        } else if self.needs_descriptors {
             order.flags |= FI_INJECT;
         }
         // Providers that must wait for the peer keep the pointer, whatever `FI_INJECT` promises.

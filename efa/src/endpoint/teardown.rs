@@ -1,6 +1,7 @@
 //! Closing an endpoint, and what must wait for that.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use efa_sys::*;
@@ -127,14 +128,13 @@ impl Parts {
 
     /// Success proves that the endpoint touches no memory any more.
     pub fn close(&mut self) -> Result<()> {
-        match self.objects.take() {
-            None => Ok(()),
-            Some(objects) if objects.is_shm() => {
-                objects.stop();
-                Ok(())
-            }
-            Some(objects) => objects.close().inspect_err(|_| std::mem::forget(self.holds.clone())),
+        let Some(objects) = self.objects.take() else { return Ok(()) };
+        objects.queue.vector.store(std::ptr::null_mut(), Ordering::Relaxed);
+        if objects.is_shm() {
+            objects.stop();
+            return Ok(());
         }
+        objects.close().inspect_err(|_| std::mem::forget(self.holds.clone()))
     }
 }
 

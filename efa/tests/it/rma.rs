@@ -4,6 +4,8 @@ use crate::support::*;
 
 on_every_provider!(
     a_write_is_in_place_when_it_completes,
+    inline_bytes_are_written,
+    a_batch_writes_reads_and_checks_its_options,
     large_transfers_use_ranges,
     a_write_with_immediate_data_tells_the_target,
     ranges_and_rights_are_checked_before_posting,
@@ -27,6 +29,60 @@ fn a_write_is_in_place_when_it_completes(network: &Network) {
     let read = pair.next_a();
     assert_eq!((read.operation(), bytes_of(&read)), (Operation::Read, &b"ello"[..]));
     assert!(pair.b.seen.is_empty());
+}
+
+fn inline_bytes_are_written(network: &Network) {
+    let mut pair = network.pair();
+    let (memory, remote) = pair.b.expose(4096, &pair.a.domain);
+    let (all, options) = (remote.slice(..).unwrap(), SendOptions::new().immediate(9));
+    let limit = pair.a.endpoint.attributes().max_inline_write;
+    assert_eq!(limit == 0, network.provider == Provider::Direct);
+    let mut bytes = pattern(limit + 1);
+    let mut refusal = |bytes: &[u8], to| {
+        pair.a.endpoint.post_write_inline(&pair.to_b, bytes, to, 0, &options).unwrap_err().kind()
+    };
+    assert_eq!(refusal(&bytes, all), ErrorKind::TooLong);
+    if limit > 0 {
+        assert_eq!(refusal(&bytes[..2], all.slice(..1).unwrap()), ErrorKind::OutOfRange);
+    }
+    pair.post((), |endpoint, peer, ()| {
+        let posted = endpoint.post_write_inline(peer, &bytes[..limit], all, 2, &options);
+        posted.map_err(|error| Refused::new(error, Some(())))
+    });
+    bytes.fill(0xff);
+    let written = pair.next_a();
+    assert_eq!((written.operation(), written.tag(), written.status()), (Operation::Write, 2, 0));
+    assert_eq!((written.is_ok(), pair.next_b().immediate()), (true, Some(9)));
+    assert_eq!(contents(&memory)[..=limit], [pattern(limit), vec![0]].concat());
+}
+
+fn a_batch_writes_reads_and_checks_its_options(network: &Network) {
+    let mut pair = network.pair();
+    let (memory, remote) = pair.b.expose(4096, &pair.a.domain);
+    memory.write_at(0, b"read").unwrap();
+    let (from, to) = (remote.slice(..4).unwrap(), remote.slice(4..).unwrap());
+    let (plain, immediate) = (SendOptions::new(), SendOptions::new().immediate(1));
+    let mut left = vec![(0, pair.a.buffer(b"").into()), (1, pair.a.buffer(b"written").into())];
+    until(|| {
+        let mut batch = pair.a.endpoint.batch();
+        let refused = batch.post_read_with(&pair.to_b, (), from, 0, &immediate).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::InvalidInput);
+        for (tag, payload) in left.drain(..) {
+            match tag {
+                0 => batch.post_read_with::<Payload>(&pair.to_b, payload, from, tag, &plain),
+                _ => batch.post_write(&pair.to_b, payload, to, tag),
+            }
+            .unwrap();
+        }
+        left = batch.submit().map_or_else(|refused| refused.into_inner().unwrap(), |()| Vec::new());
+        pair.a.poll();
+        pair.b.poll();
+        left.is_empty().then_some(())
+    });
+    let mut done = [pair.next_a(), pair.next_a()];
+    done.sort_by_key(Completion::tag);
+    assert_eq!((bytes_of(&done[0]), done[1].operation()), (&b"read"[..], Operation::Write));
+    assert_eq!(contents(&memory)[..11], *b"readwritten");
 }
 
 fn large_transfers_use_ranges(network: &Network) {

@@ -83,6 +83,13 @@ atomic!(AtomicU32, u32);
 atomic!(AtomicU64, u64);
 atomic!(AtomicUsize, usize);
 
+impl AtomicU32 {
+    pub fn fetch_or(&self, value: u32, order: Ordering) -> u32 {
+        assert_eq!(self.0, 0, "the twin must hold the value itself");
+        self.decode(twins::atomic(self).fetch_or(value.into(), order))
+    }
+}
+
 #[repr(transparent)]
 pub struct AtomicPtr<T>(AtomicUsize, PhantomData<fn(T) -> T>);
 

@@ -74,6 +74,7 @@ struct Desk {
     fresh: u32,
     free: Vec<u32>,
     has_poller: bool,
+    is_awaited: bool,
     waker: Option<Waker>,
     mail: Vec<(Until, Task)>,
     /// Numbers whose route is open, or whose records may still be in the completion queue.
@@ -172,6 +173,11 @@ impl<D: Discipline> Ledger<D> {
     /// One more than the largest [`slot_index`] of this ledger's ids.
     pub fn slot_count(&self) -> usize {
         self.book.table.len()
+    }
+
+    /// Whether an async task polls it. Its queues may then be posted to under locks that tasks take.
+    pub fn is_awaited(&self) -> bool {
+        lock(&self.book.desk).is_awaited
     }
 
     /// Whether both are the same completion queue's.

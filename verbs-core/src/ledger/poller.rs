@@ -70,6 +70,7 @@ impl<R: Record> Poller<R> {
 
     /// Has `executor` run the chores that fall due, in order, instead of the polling thread.
     pub fn set_executor(&mut self, executor: Option<Box<dyn Fn(Chore) + Send + Sync>>) {
+        lock(&self.clerk.book.desk).is_awaited = executor.is_some();
         self.executor = executor;
     }
 

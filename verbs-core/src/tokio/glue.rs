@@ -168,7 +168,8 @@ macro_rules! pollable {
             }
 
             fn raw_control(&mut self) -> &mut dyn $crate::provider::Control {
-                &mut self.poller
+                let poller: &mut $crate::provider::Poller<_> = &mut self.poller;
+                poller
             }
         }
     };

@@ -51,7 +51,7 @@ macro_rules! on_the_mock {
             $end,
             [],
             $network(Mock::builder()),
-            [a_failed_request_gives_its_buffer_back,]
+            [a_failed_request_gives_its_buffer_back, a_slow_deregistration_blocks_no_worker]
         );
         tests!(
             manual,
@@ -60,13 +60,6 @@ macro_rules! on_the_mock {
             $network(Mock::builder().manual()),
             [a_dropped_request_keeps_its_buffer_until_it_completes,]
         );
-    };
-}
-
-/// Not for libfabric, where a control call holds its domain's lock and so blocks the driver's worker.
-macro_rules! with_slow_calls {
-    ($end:ty, $network:expr) => {
-        tests!(slow, $end, [], $network(Mock::builder()), [a_slow_deregistration_blocks_no_worker]);
     };
 }
 

@@ -4,7 +4,8 @@ use std::pin::pin;
 
 use efa::tokio::{AsyncEndpoint, Driver};
 use efa::{
-    CompletionQueue, Discovery, Domain, Endpoint, Peer, RecvOptions, RemoteRegion, SendOptions,
+    CompletionQueue, Discovery, Domain, Endpoint, EndpointDescriptor, Peer, RecvOptions,
+    RemoteRegion, SendOptions,
 };
 use rdma_mock::Builder;
 
@@ -176,6 +177,85 @@ fn a_write_with_immediate_data_is_announced() {
         a.endpoint.write_with(&a.peer, buffer, to, SendOptions::new().immediate(7)).await.unwrap();
         assert_eq!(b.endpoint.next_message().await.unwrap().immediate(), Some(7));
     });
+}
+
+type SlowDown = fn(&Efa, &Domain, &mut Option<Peer>, EndpointDescriptor);
+
+/// Has `slow_down` start the C function `call`, then uses the domain in every way that a task may.
+fn a_slow_call_blocks_no_task(call: &str, slow_down: SlowDown) {
+    for polling in [Polling::events(), Polling::interval(), Polling::busy()] {
+        let network = mocked(Mock::builder());
+        run(async {
+            let (a, b) = Efa::pair(&network, polling).await;
+            let domain = a.endpoint.with(|endpoint| endpoint.domain().clone());
+            let others = [(); 3].map(|()| {
+                let queue = CompletionQueue::new(&domain, 2).unwrap();
+                (Endpoint::builder(&queue).build().unwrap(), queue)
+            });
+            let [first, second, stranger] = others.each_ref().map(|(it, _)| it.descriptor());
+            let first = a.endpoint.add_peer(&first).await.unwrap();
+            let second = a.endpoint.add_peer(&second).await.unwrap();
+            b.stock().await;
+            let slow = network.mock().inject(Fault::slow_call(call, SLOW));
+            let mut first = Some(first);
+            slow_down(&a, &domain, &mut first, stranger);
+            until(|| slow.hits() > 0).await;
+
+            let (mut sent, mut stocked) = (pin!(a.send(b"late")), pin!(a.stock()));
+            for _ in 0..100 {
+                assert!(poll_once(sent.as_mut()).await.is_pending());
+                assert!(poll_once(stocked.as_mut()).await.is_pending());
+                yield_now().await;
+            }
+            a.endpoint.with(|endpoint| {
+                assert!(endpoint.take_error().is_none() && !endpoint.address_vector().is_empty());
+                let mut batch = endpoint.batch();
+                batch.post_send(&a.peer, (), 0).unwrap();
+                assert_eq!(batch.submit().unwrap_err().into_inner().unwrap().len(), 1);
+                // A thread that could wait does not either, since tasks wait for its locks.
+                let post = || endpoint.post_recv((), 0).unwrap_err().kind();
+                let refusal = std::thread::scope(|scope| scope.spawn(post).join().unwrap());
+                assert_eq!(refusal, ErrorKind::QueueFull);
+            });
+            for (endpoint, mut queue) in others {
+                queue.arm().unwrap();
+                assert!(queue.poll().unwrap().next().is_none() && !queue.as_raw().is_null());
+                drop((endpoint, queue));
+            }
+            drop((first, second));
+
+            slow.remove();
+            tokio::join!(sent, stocked);
+            assert_eq!(b.take().await, b"late");
+            until(|| a.endpoint.with(|endpoint| endpoint.address_vector().len()) == 1).await;
+        });
+    }
+}
+
+#[test]
+fn a_slow_registration_blocks_no_task() {
+    a_slow_call_blocks_no_task("fi_mr_regattr", |_, domain, _, _| {
+        let domain = domain.clone();
+        tokio::task::spawn_blocking(move || drop(Memory::new(&domain)));
+    });
+}
+
+#[test]
+fn a_slow_insertion_blocks_no_task() {
+    a_slow_call_blocks_no_task("fi_av_insert", |a, _, _, stranger| {
+        let vector = a.endpoint.with(|endpoint| endpoint.address_vector().clone());
+        tokio::task::spawn_blocking(move || drop(vector.add_peer(&stranger).unwrap()));
+    });
+}
+
+#[test]
+fn a_slow_removal_blocks_no_task() {
+    a_slow_call_blocks_no_task("fi_av_remove", |_, _, peer, _| *peer = None);
+}
+
+#[test]
+fn a_slow_close_blocks_no_task() {
+    a_slow_call_blocks_no_task("fi_close", |_, domain, _, _| drop(Memory::new(domain)));
 }
 
 #[test]

@@ -13,7 +13,6 @@ fn mocked(builder: Builder) -> Network<()> {
 }
 
 on_the_mock!(Urma, mocked);
-with_slow_calls!(Urma, mocked);
 tests!(
     quiet,
     Urma,

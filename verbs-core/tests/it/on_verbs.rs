@@ -20,7 +20,6 @@ fn softroce_network() -> Network<()> {
 }
 
 on_the_mock!(Verbs, mocked);
-with_slow_calls!(Verbs, mocked);
 tests!(
     quiet,
     Verbs,

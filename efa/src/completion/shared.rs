@@ -1,0 +1,90 @@
+//! What a completion queue shares with its endpoint and its peers.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+use efa_sys::{fid_av, fid_cq};
+use verbs_core::provider::{AnyOrder, BATCH, Fetched, Ledger, is_on_runtime, leak, off_runtime};
+
+use super::record::Record;
+use super::{Contexts, State};
+use crate::object::Object;
+use crate::turn::{Serial, Turn};
+use crate::{Domain, Pages, Result};
+
+pub(crate) struct QueueCore {
+    pub state: Serial<State>,
+    pub ledger: Ledger<AnyOrder>,
+    pub contexts: Contexts,
+    /// A post was refused for a reason that only polling cures, and that may raise no event.
+    pub is_stalled: AtomicBool,
+    /// The open address vector and its length, for those who need no turn to ask.
+    pub vector: AtomicPtr<fid_av>,
+    pub peer_count: AtomicUsize,
+    raw: Object<fid_cq>,
+    /// The contexts' pages and the domain, dropped only once the queue has closed.
+    parents: ManuallyDrop<(Pages, Domain)>,
+}
+
+impl QueueCore {
+    pub fn new(
+        raw: Object<fid_cq>,
+        ledger: Ledger<AnyOrder>,
+        (contexts, pages): (Contexts, Pages),
+        domain: &Domain,
+    ) -> Self {
+        let state = State::new(Object::alias(raw.as_ptr()), contexts, domain.device());
+        Self {
+            state: domain.0.serial.beside(state),
+            ledger,
+            contexts,
+            is_stalled: AtomicBool::new(false),
+            vector: AtomicPtr::default(),
+            peer_count: AtomicUsize::new(0),
+            raw,
+            parents: ManuallyDrop::new((pages, domain.clone())),
+        }
+    }
+
+    pub fn domain(&self) -> &Domain {
+        &self.parents.1
+    }
+
+    pub fn as_raw(&self) -> *mut fid_cq {
+        self.raw.as_ptr()
+    }
+
+    /// Whether waiting for a control call could hold an async task up. Whoever posts to an awaited
+    /// queue may have a lock that tasks take, whatever its own thread.
+    pub fn must_not_block(&self) -> bool {
+        is_on_runtime() || self.ledger.is_awaited()
+    }
+
+    /// The turn for a quick call, unless that would hold an async task up.
+    #[inline(always)]
+    pub fn enter_promptly(&self) -> Option<Turn<'_, State>> {
+        self.state.enter_promptly(|| self.must_not_block())
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_promptly(&self, records: &mut [Record; BATCH]) -> Result<Fetched> {
+        match self.enter_promptly() {
+            Some(mut state) => state.fetch(records),
+            None => Ok(Fetched { count: 0, drained: false }),
+        }
+    }
+}
+
+impl Drop for QueueCore {
+    fn drop(&mut self) {
+        let mut raw = std::mem::replace(&mut self.raw, Object::CLOSED);
+        // SAFETY: the field is not used again.
+        let parents = unsafe { ManuallyDrop::take(&mut self.parents) };
+        off_runtime(move || {
+            // SAFETY: this is the turn, and an endpoint that has not closed keeps the core alive.
+            if let Err(error) = parents.1.exclusively(|| unsafe { raw.close() }) {
+                leak(parents, "a completion queue", &error);
+            }
+        });
+    }
+}
