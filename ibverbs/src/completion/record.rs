@@ -100,21 +100,23 @@ impl provider::Record for Record {
 /// What only verbs reports of a request. A [`Completion`](crate::Completion) derefs to it.
 #[derive(Clone, Copy)]
 #[doc(alias = "ibv_wc")]
+// In the record's order, so that it is copied in wide pieces.
+#[repr(C)]
 pub struct Details {
     status: Status,
-    qp_num: u32,
-    vendor_error: u32,
-    /// The fields below are valid only if this is set.
-    pub(crate) is_message: bool,
     opcode: Opcode,
+    vendor_error: u32,
     len: u32,
     word: u32,
-    flags: u32,
+    qp_num: u32,
     pub(crate) source_qp: u32,
+    flags: u32,
     pkey_index: u16,
     pub(crate) source_lid: u16,
     pub(crate) service_level: u8,
     pub(crate) path_bits: u8,
+    /// Unless this is set, only the status, the queue pair and the vendor's code are valid.
+    pub(crate) is_message: bool,
 }
 
 impl Details {

@@ -1,7 +1,8 @@
 //! Giving out the completions of one poll.
 
 use std::marker::PhantomData;
-use std::{fmt, slice};
+use std::mem::ManuallyDrop;
+use std::{fmt, ptr, slice};
 
 use super::Record;
 use super::plain::Plain;
@@ -89,26 +90,59 @@ impl<R: Record> Clerk<R> {
 }
 
 impl<R: Record> Completions<'_, R> {
-    /// The owner and the tag of the next completion, and whether it is a receive, if it may be plain.
+    /// The owner of the next completion, if it may be plain.
     #[inline(always)]
-    pub fn peek_plain(&self) -> Option<(ConnectionId, u64, bool)> {
+    pub fn peek_plain(&self) -> Option<ConnectionId> {
         // SAFETY: `next` is a true record that is not settled, or the blank, which names no request.
         unsafe { Clerk::peek_plain(self.finder, &*self.next) }
+    }
+
+    /// Lends `work` a local copy. Behind a reference, the cursor would be read again after each atomic.
+    #[inline(always)]
+    pub fn in_registers<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        struct Loan<'a, T>(ManuallyDrop<T>, &'a mut T);
+
+        impl<T> Drop for Loan<'_, T> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                // SAFETY: the copy takes the place of its original, which is not dropped.
+                unsafe { ptr::write(self.1, ManuallyDrop::take(&mut self.0)) }
+            }
+        }
+
+        // SAFETY: the original is out of reach until the loan has overwritten it.
+        let mut loan = Loan(ManuallyDrop::new(unsafe { ptr::read(self) }), self);
+        work(&mut loan.0)
     }
 
     /// Passes the next completion to `then`, if it is plain: a success with one buffer.
     #[inline(always)]
     pub fn next_plain<T>(&mut self, then: impl FnOnce(Completion<R::Details>) -> T) -> Option<T> {
+        self.next_plain_if(
+            |_, _, _| Some(()),
+            #[inline(always)]
+            |(), completion| then(completion),
+        )
+    }
+
+    /// Like `next_plain`, if `wanted` says so from its owner, its tag and whether it is a receive.
+    #[inline(always)]
+    pub fn next_plain_if<K, T>(
+        &mut self,
+        wanted: impl FnOnce(ConnectionId, u64, bool) -> Option<K>,
+        then: impl FnOnce(K, Completion<R::Details>) -> T,
+    ) -> Option<T> {
         let next = &mut self.next;
         // SAFETY: `next` is a true record that is not settled, or the blank, which names no request.
         unsafe {
             self.clerk.settle_plain(
                 self.finder,
                 &**next,
+                wanted,
                 #[inline(always)]
-                |completion| {
+                |key, completion| {
                     *next = next.add(1);
-                    then(completion)
+                    then(key, completion)
                 },
             )
         }

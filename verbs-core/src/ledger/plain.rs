@@ -62,36 +62,38 @@ fn has_succeeded(record: &impl Record) -> Option<()> {
 }
 
 impl<R: Record> Clerk<R> {
-    /// The owner and tag of a plain request, and whether it is a receive. It settles nothing.
+    /// The owner of a plain request. It settles nothing.
     ///
     /// # Safety
     ///
     /// As for `settle_plain`.
     #[inline(always)]
-    pub unsafe fn peek_plain(finder: Finder, record: &R) -> Option<(ConnectionId, u64, bool)> {
+    pub unsafe fn peek_plain(finder: Finder, record: &R) -> Option<ConnectionId> {
         if !R::ALWAYS_HAS_ID {
             has_succeeded(record)?;
         }
         // SAFETY: as in `settle_plain`.
         unsafe {
             let slot = finder.plain_slot(record.id())?;
-            Some(((*(*slot).lane).owner, (*slot).tag, record.id() & RECEIVE != 0))
+            Some((*(*slot).lane).owner)
         }
     }
 
     /// Settles a plain request of one of this ledger's queues. Anything else is left as it is.
     ///
-    /// `then` is called where the operation is known, so that its own tests of that fold away.
+    /// `wanted` sees its owner, its tag and whether it is a receive, and may decline it. `then` is called
+    /// where the operation is known, so that its own tests of that fold away.
     ///
     /// # Safety
     ///
     /// `finder` must be `self.finder`, and the record must be true.
     #[inline(always)]
-    pub unsafe fn settle_plain<T>(
+    pub unsafe fn settle_plain<K, T>(
         &self,
         finder: Finder,
         record: &R,
-        then: impl FnOnce(Completion<R::Details>) -> T,
+        wanted: impl FnOnce(ConnectionId, u64, bool) -> Option<K>,
+        then: impl FnOnce(K, Completion<R::Details>) -> T,
     ) -> Option<T> {
         if !R::ALWAYS_HAS_ID {
             has_succeeded(record)?;
@@ -105,6 +107,7 @@ impl<R: Record> Clerk<R> {
             let owner = (*lane).owner;
             let header = NonNull::new_unchecked(header);
             if id & RECEIVE != 0 {
+                let key = wanted(owner, tag, true)?;
                 let connection = match Self::IN_ORDER {
                     true => owner,
                     false if record.peer().is_some() => record.peer()?,
@@ -122,14 +125,15 @@ impl<R: Record> Clerk<R> {
                 Slot::free(slot, id);
                 let plain = Plain { header, tag, owner, connection };
                 // The length is in a register, and the release store would have it read again.
-                return Some(then(Completion {
-                    len,
-                    ..plain.complete(Operation::Receive, record)
-                }));
+                return Some(then(
+                    key,
+                    Completion { len, ..plain.complete(Operation::Receive, record) },
+                ));
             }
             if R::ALWAYS_HAS_ID {
                 has_succeeded(record)?;
             }
+            let key = wanted(owner, tag, false)?;
             // Only receives are routed.
             let mut connection = owner;
             if Self::IN_ORDER {
@@ -148,7 +152,7 @@ impl<R: Record> Clerk<R> {
                 drop(second);
             }
             let operation = if id & WRITE != 0 { Operation::Write } else { Operation::Send };
-            Some(then(Plain { header, tag, owner, connection }.complete(operation, record)))
+            Some(then(key, Plain { header, tag, owner, connection }.complete(operation, record)))
         }
     }
 

@@ -38,20 +38,35 @@ pub trait RawPollable: Send + 'static {
 /// The completions of one poll.
 pub trait Batch<D>: Iterator<Item = Completion<D>> {
     /// See [`Completions::peek_plain`].
-    fn peek_plain(&self) -> Option<(ConnectionId, u64, bool)>;
-    /// See [`Completions::next_plain`].
-    fn next_plain<T>(&mut self, then: impl FnOnce(Completion<D>) -> T) -> Option<T>;
+    fn peek_plain(&self) -> Option<ConnectionId>;
+    /// See [`Completions::in_registers`].
+    fn in_registers<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T;
+    /// See [`Completions::next_plain_if`].
+    fn next_plain_if<K, T>(
+        &mut self,
+        wanted: impl FnOnce(ConnectionId, u64, bool) -> Option<K>,
+        then: impl FnOnce(K, Completion<D>) -> T,
+    ) -> Option<T>;
 }
 
 impl<R: Record> Batch<R::Details> for Completions<'_, R> {
     #[inline(always)]
-    fn peek_plain(&self) -> Option<(ConnectionId, u64, bool)> {
+    fn peek_plain(&self) -> Option<ConnectionId> {
         Completions::peek_plain(self)
     }
 
     #[inline(always)]
-    fn next_plain<T>(&mut self, then: impl FnOnce(Completion<R::Details>) -> T) -> Option<T> {
-        Completions::next_plain(self, then)
+    fn in_registers<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        Completions::in_registers(self, work)
+    }
+
+    #[inline(always)]
+    fn next_plain_if<K, T>(
+        &mut self,
+        wanted: impl FnOnce(ConnectionId, u64, bool) -> Option<K>,
+        then: impl FnOnce(K, Completion<R::Details>) -> T,
+    ) -> Option<T> {
+        Completions::next_plain_if(self, wanted, then)
     }
 }
 

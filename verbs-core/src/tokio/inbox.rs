@@ -1,12 +1,15 @@
 //! Taking messages in the order that they came.
 
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
+use std::{fmt, mem};
 
+use super::latch::Held;
 use super::mailbox::{Desk, MAX_NOTICES, Mailbox, Turn};
-use super::{Driver, Pollable};
+use super::request::polled_twice;
+use super::waiting::Waiting;
+use super::{Driver, Pollable, apart};
 use crate::completion::Details;
 use crate::{Completion, ConnectionId, Error, ErrorKind, Payload, Refused, Result};
 
@@ -58,18 +61,22 @@ pub(super) fn received<D: Details>(completion: Completion<D>) -> Received<D> {
     }
 }
 
-pub(super) struct NextMessage<'a, D: Details> {
-    mailbox: &'a Mailbox<D>,
-    /// Its number in the line, or zero.
-    place: u64,
-    /// Whether it may use up a spare receive, having posted none of its own.
-    takes_spare: bool,
+/// With `TAKES_SPARE` it may use up a spare receive, having posted none of its own.
+pub(super) struct NextMessage<'a, D: Details, const TAKES_SPARE: bool = true>(Stage<'a, D>);
+
+/// The desk, with a success for this reader at the front of its messages.
+type Served<'a, D> = Result<Held<'a, Desk<D>>, Refused<Payload>>;
+
+enum Stage<'a, D: Details> {
+    Fresh(&'a Mailbox<D>),
+    Waiting(Waiting<'a, D>),
+    Over,
 }
 
 impl<'a, D: Details> NextMessage<'a, D> {
     #[inline(always)]
     pub fn new(mailbox: &'a Mailbox<D>) -> Self {
-        Self { mailbox, place: 0, takes_spare: true }
+        Self(Stage::Fresh(mailbox))
     }
 
     /// For a caller that has posted a receive, which is spare unless it gets a message.
@@ -85,45 +92,50 @@ impl<'a, D: Details> NextMessage<'a, D> {
         }
 
         let spare = Spare(mailbox);
-        let received = Self { mailbox, place: 0, takes_spare: false }.await;
+        let received = NextMessage::<D, false>(Stage::Fresh(mailbox)).await;
         if !received.as_ref().is_err_and(|refused| refused.error().call() == MISSED) {
             std::mem::forget(spare);
         }
         received
     }
+}
 
-    /// Gives nothing if the oldest message is a success, and the caller's to take.
+impl<'a, D: Details, const TAKES_SPARE: bool> NextMessage<'a, D, TAKES_SPARE> {
+    /// Like `resume`, for a reader that is in no line yet.
+    #[inline(always)]
+    fn begin(&mut self, mailbox: &'a Mailbox<D>, cx: &Context<'_>) -> Poll<Served<'a, D>> {
+        let desk = mailbox.lock();
+        if !desk.is_hindered(Turn::Message) && desk.messages.front().is_some_and(Completion::is_ok)
+        {
+            return Poll::Ready(Ok(desk));
+        }
+        drop(desk);
+        apart(|| self.resume(Waiting::new(mailbox, Turn::Message), cx))
+    }
+
+    /// Waits in line.
     #[cold]
     #[inline(never)]
-    fn hindrance(
-        &mut self,
-        desk: &mut Desk<D>,
-        cx: &Context<'_>,
-    ) -> Option<Poll<Refused<Payload>>> {
-        let is_next = desk.line(Turn::Message).is_next(self.place);
-        let hindrance = if is_next && desk.missed > 0 {
-            Some(Poll::Ready(Refused::new(missed(std::mem::take(&mut desk.missed)), None)))
+    fn resume(&mut self, mut waiting: Waiting<'a, D>, cx: &Context<'_>) -> Poll<Served<'a, D>> {
+        let mut desk = waiting.mailbox().lock();
+        let is_next = waiting.is_next(&mut desk);
+        let refused = if is_next && desk.missed > 0 {
+            Some(Refused::new(missed(mem::take(&mut desk.missed)), None))
         } else if is_next && let Some(outcome) = desk.messages.front().map(Completion::result) {
-            desk.spare_receives = desk.spare_receives.saturating_sub(self.takes_spare.into());
-            outcome.err().map(|error| {
-                let payload = desk.messages.pop_front().map(Completion::into_payload);
-                Poll::Ready(Refused::new(error, payload))
-            })
+            desk.spare_receives = desk.spare_receives.saturating_sub(TAKES_SPARE.into());
+            let error = outcome.err();
+            error
+                .map(|error| Refused::new(error, desk.messages.pop().map(Completion::into_payload)))
         } else if is_next && let Some(error) = &desk.failure {
-            Some(Poll::Ready(Refused::new(error.clone(), None)))
+            Some(Refused::new(error.clone(), None))
         } else {
-            desk.wait(Turn::Message, &mut self.place, cx.waker());
-            Some(Poll::Pending)
+            waiting.join(&mut desk, cx.waker());
+            self.0 = Stage::Waiting(waiting);
+            return Poll::Pending;
         };
-        if !matches!(hindrance, Some(Poll::Pending)) {
-            // The next in line has its look once the caller has taken the message and let go.
-            let next = desk.line(Turn::Message).leave(std::mem::take(&mut self.place));
-            let has_news =
-                desk.messages.len() > hindrance.is_none().into() || desk.failure.is_some();
-            next.filter(|_| has_news).into_iter().for_each(Waker::wake);
-        }
-        desk.review(Turn::Message);
-        hindrance
+        // The next in line has its look once the caller has taken the message and let go.
+        waiting.leave_at(&mut desk).into_iter().for_each(Waker::wake);
+        Poll::Ready(refused.map_or(Ok(desk), Err))
     }
 }
 
@@ -134,26 +146,23 @@ fn missed(count: u64) -> Error {
     Error::new(ErrorKind::Exhausted, MISSED, cause)
 }
 
-impl<D: Details> Future for NextMessage<'_, D> {
+impl<D: Details, const TAKES_SPARE: bool> Future for NextMessage<'_, D, TAKES_SPARE> {
     type Output = Received<D>;
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let mut desk = this.mailbox.lock();
-        if (desk.is_hindered(Turn::Message)
-            || !desk.messages.front().is_some_and(Completion::is_ok))
-            && let Some(hindrance) = this.hindrance(&mut desk, cx)
-        {
-            return hindrance.map(Err);
-        }
-        desk.messages.pop_front().map_or(Poll::Pending, |message| Poll::Ready(Ok(message)))
-    }
-}
-
-impl<D: Details> Drop for NextMessage<'_, D> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.mailbox.leave(Turn::Message, &mut self.place);
+        let desk = ready!(match mem::replace(&mut this.0, Stage::Over) {
+            Stage::Fresh(mailbox) => this.begin(mailbox, cx),
+            Stage::Waiting(waiting) => apart(|| this.resume(waiting, cx)),
+            Stage::Over => Poll::Ready(Err(Refused::new(polled_twice(), None))),
+        });
+        // It is so already. Saying it after the last atomic lets the compiler leave the drop out.
+        let mut end = || mem::forget(mem::replace(&mut this.0, Stage::Over));
+        let mut desk = desk.inspect_err(|_| end())?;
+        let Some(message) = desk.messages.pop() else { return Poll::Pending };
+        drop(desk);
+        end();
+        Poll::Ready(Ok(message))
     }
 }

@@ -9,6 +9,7 @@ use crate::wait::{Backoff, Deadline};
 
 /// Uncontended, it costs one swap and one store, where a `Mutex` would cost as much as the post.
 /// A waiter spins, then yields, then sleeps.
+#[repr(C)]
 pub(super) struct Latch<T> {
     is_held: AtomicBool,
     value: UnsafeCell<T>,
@@ -41,6 +42,13 @@ fn wait(is_held: &AtomicBool) {
 }
 
 pub(super) struct Held<'a, T>(&'a Latch<T>, PhantomData<&'a mut T>);
+
+impl<'a, T> Held<'a, T> {
+    #[inline(always)]
+    pub fn latch(&self) -> &'a Latch<T> {
+        self.0
+    }
+}
 
 impl<T> Deref for Held<'_, T> {
     type Target = T;

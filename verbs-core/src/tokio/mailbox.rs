@@ -1,12 +1,13 @@
 //! What one queue's futures share with the driver.
 
-use std::collections::VecDeque;
 use std::task::Waker;
 
+use super::fifo::Fifo;
 use super::glue::Batch;
 use super::latch::Latch;
 use super::line::Line;
 use crate::completion::Details;
+use crate::util::unlikely;
 use crate::{Buffer, Completion, ConnectionId, Error, Operation};
 
 /// The most notices of remote writes that wait unread. They hold no buffer, so nothing else would
@@ -38,6 +39,20 @@ impl Ticket {
     fn overwrite(&mut self, with: Self) {
         std::mem::forget(std::mem::replace(self, with));
     }
+
+    /// Whether it is now `Pending`, with any waker moved to `wakers`. That never grows the list.
+    #[inline(always)]
+    fn stop_waiting(&mut self, wakers: &mut Vec<Waker>) -> bool {
+        if let Self::Pending = self {
+            return true;
+        }
+        unlikely();
+        let can_wake = matches!(self, Self::Awaited(_)) && wakers.len() != wakers.capacity();
+        if can_wake && let Self::Awaited(waker) = std::mem::replace(self, Self::Pending) {
+            wakers.push(waker);
+        }
+        can_wake
+    }
 }
 
 /// What a task can wait in line for.
@@ -59,7 +74,7 @@ pub(super) struct Desk<D> {
     /// For each line, whether a newcomer needs a closer look: it has a queue, or there is bad news.
     hindered: [bool; 3],
     /// Completions that no ticket waits for, oldest first.
-    pub messages: VecDeque<Completion<D>>,
+    pub messages: Fifo<Completion<D>>,
     /// Notices that were discarded since the reader was last told.
     pub missed: u64,
     /// Receives that a cancelled `recv` left posted.
@@ -115,7 +130,7 @@ impl<D: Details> Desk<D> {
             room,
             lines: Default::default(),
             hindered: [false; 3],
-            messages: VecDeque::new(),
+            messages: Fifo::with_capacity(0),
             missed: 0,
             spare_receives: 0,
             is_closing: false,
@@ -137,11 +152,6 @@ impl<D: Details> Desk<D> {
         self.hindered[turn as usize] = !self.line(turn).is_empty()
             || self.failure.is_some()
             || (turn == Turn::Message && (self.missed > 0 || self.spare_receives > 0));
-    }
-
-    pub fn wait(&mut self, turn: Turn, place: &mut u64, waker: &Waker) {
-        self.line(turn).wait(place, waker);
-        self.review(turn);
     }
 
     /// The ticket that `issue` will give.
@@ -186,37 +196,57 @@ impl<D: Details> Desk<D> {
         Some(buffer)
     }
 
-    /// The fast path: delivers plain completions while they are `owner`'s and no task waits on them.
-    /// Gives back a message that turns out not to be `connection`'s.
+    /// The fast path: delivers plain completions while they are `owner`'s. Gives `true` if it stopped
+    /// because the last message is not from `sender`, and so may belong elsewhere.
     #[inline(never)]
     pub fn deliver_run(
         &mut self,
         completions: &mut impl Batch<D>,
+        sender: ConnectionId,
         owner: ConnectionId,
-        connection: ConnectionId,
-    ) -> Option<Completion<D>> {
-        loop {
-            let (_, tag, is_receive) = completions.peek_plain().filter(|next| next.0 == owner)?;
-            if !is_receive {
-                let ticket = self.tickets.get_mut((tag ^ TICKET) as usize)?;
-                let Ticket::Pending = ticket else { return None };
-                ticket
-                    .overwrite(Ticket::Returned(completions.next_plain(Completion::into_buffer)??));
-                self.room += 1;
-            } else if tag == 0 && self.messages.len() != self.messages.capacity() {
-                let is_foreign = completions.next_plain(
-                    #[inline(always)]
-                    |message| {
-                        (message.connection != connection, self.messages.push_back(message)).0
-                    },
-                )?;
-                if is_foreign {
-                    return self.messages.pop_back();
-                }
-            } else {
-                return None;
-            }
+        wakers: &mut Vec<Waker>,
+    ) -> bool {
+        enum Place<'a, D> {
+            Messages(&'a mut Fifo<Completion<D>>),
+            Ticket(&'a mut Ticket),
         }
+
+        self.messages.rewind();
+        let (tickets, messages) = (&mut self.tickets[..], &mut self.messages);
+        completions.in_registers(
+            #[inline(always)]
+            |completions| loop {
+                let (tickets, messages, wakers) = (&mut *tickets, &mut *messages, &mut *wakers);
+                let is_foreign = completions.next_plain_if(
+                    #[inline(always)]
+                    move |its_owner, tag, is_receive| match is_receive {
+                        _ if its_owner != owner => None,
+                        true if tag != 0 || !messages.has_room() => None,
+                        true => Some(Place::Messages(messages)),
+                        false => {
+                            let ticket = tickets.get_mut((tag ^ TICKET) as usize)?;
+                            ticket.stop_waiting(wakers).then_some(Place::Ticket(ticket))
+                        }
+                    },
+                    #[inline(always)]
+                    |place, completion| match place {
+                        Place::Messages(messages) => {
+                            (completion.connection != sender, messages.push(completion)).0
+                        }
+                        Place::Ticket(ticket) => {
+                            if let Some(buffer) = completion.into_buffer() {
+                                ticket.overwrite(Ticket::Returned(buffer));
+                            }
+                            self.room += 1;
+                            false
+                        }
+                    },
+                );
+                if is_foreign != Some(false) {
+                    return is_foreign.is_some();
+                }
+            },
+        )
     }
 
     #[inline(never)]
@@ -246,7 +276,7 @@ impl<D: Details> Desk<D> {
             self.review(Turn::Message);
             afterwards.litter.push(completion);
         } else {
-            self.messages.push_back(completion);
+            self.messages.push(completion);
         }
     }
 
@@ -271,30 +301,5 @@ impl<D: Details> Desk<D> {
                 afterwards.wakers.push(waker);
             }
         }
-    }
-}
-
-impl<D: Details> Mailbox<D> {
-    /// Gives up a place in a line, if there is one, and lets the next go on.
-    #[inline(always)]
-    pub fn leave(&self, turn: Turn, place: &mut u64) {
-        if *place != 0 {
-            self.hand_on(turn, std::mem::take(place));
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn hand_on(&self, turn: Turn, place: u64) {
-        let mut desk = self.lock();
-        let can_go_on = match turn {
-            Turn::Send => desk.room > 0,
-            Turn::PostReceive => true,
-            Turn::Message => !desk.messages.is_empty(),
-        };
-        let next = desk.line(turn).leave(place).filter(|_| can_go_on || desk.failure.is_some());
-        desk.review(turn);
-        drop(desk);
-        next.into_iter().for_each(Waker::wake);
     }
 }

@@ -10,6 +10,7 @@
 pub(crate) mod blocking;
 mod completion_queue;
 mod driver;
+mod fifo;
 pub(crate) mod glue;
 mod inbox;
 mod latch;
@@ -20,6 +21,7 @@ mod post;
 mod queue;
 mod request;
 mod router;
+mod waiting;
 
 pub use blocking::unblock;
 pub use completion_queue::{Alarm, AsyncCompletionQueue, Pollable};
@@ -28,3 +30,10 @@ pub use inbox::Inbox;
 pub use polling::Polling;
 pub use queue::AsyncQueue;
 pub use request::InFlight;
+
+/// Gives a slow path's result through a place of its own. Returned directly, it would share one on the
+/// stack with the fast path's, which then could not stay in registers.
+#[inline(always)]
+fn apart<T>(slow: impl FnOnce() -> std::task::Poll<T>) -> std::task::Poll<T> {
+    std::task::Poll::Ready(std::task::ready!(slow()))
+}

@@ -1,14 +1,17 @@
 //! A request's wait for room, and its posting.
 
+use std::mem;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
+use super::apart;
 use super::glue::Attachable;
 use super::mailbox::{Desk, Mailbox, Ticket, Turn, tag_of};
-use super::queue::{AsyncQueue, DetailsOf};
+use super::queue::{AsyncQueue, DetailsOf, Entered};
+use super::request::polled_twice;
 use super::router::Errand;
-use crate::util::unlikely;
-use crate::{Error, ErrorKind, Refused};
+use super::waiting::Waiting;
+use crate::{ErrorKind, Refused};
 
 /// Takes a ticket, and room in the send queue.
 pub(super) const REQUEST: u8 = 0;
@@ -19,27 +22,35 @@ pub(super) const MATCHING: u8 = 2;
 
 /// Calls `post` when its turn has come, and then `finish` with the ticket.
 pub(super) struct Post<'a, T: Attachable, S, F, G, const KIND: u8> {
-    owner: &'a AsyncQueue<T>,
-    /// Its number in the line, or zero.
-    place: u64,
-    operand: Option<S>,
+    stage: Stage<'a, T, S>,
     post: F,
     finish: G,
+}
+
+enum Stage<'a, T: Attachable, S> {
+    Fresh(&'a AsyncQueue<T>, S),
+    Waiting(Waiting<'a, DetailsOf<T>>, &'a AsyncQueue<T>, S),
+    Over,
 }
 
 // No field is ever pinned.
 impl<T: Attachable, S, F, G, const KIND: u8> Unpin for Post<'_, T, S, F, G, KIND> {}
 
-impl<'a, T: Attachable, S, F, G, const KIND: u8> Post<'a, T, S, F, G, KIND> {
+/// A request's mailbox and ticket, or why it has none.
+type Posted<'a, T, S> = Result<(&'a Mailbox<DetailsOf<T>>, usize), Refused<S>>;
+
+impl<'a, T: Attachable, S, F, G, const KIND: u8> Post<'a, T, S, F, G, KIND>
+where
+    F: FnMut(&mut T, S, u64) -> Result<(), Refused<S>>,
+{
     const TURN: Turn = if KIND == REQUEST { Turn::Send } else { Turn::PostReceive };
 
     #[inline(always)]
     pub fn new<R>(owner: &'a AsyncQueue<T>, operand: S, post: F, finish: G) -> Self
     where
-        F: FnMut(&mut T, S, u64) -> Result<(), Refused<S>>,
         G: Fn(&'a Mailbox<DetailsOf<T>>, usize) -> R,
     {
-        Self { owner, place: 0, operand: Some(operand), post, finish }
+        Self { stage: Stage::Fresh(owner, operand), post, finish }
     }
 
     #[inline(always)]
@@ -50,55 +61,95 @@ impl<'a, T: Attachable, S, F, G, const KIND: u8> Post<'a, T, S, F, G, KIND> {
         }
     }
 
-    /// Gives nothing if it may post now.
-    #[cold]
-    #[inline(never)]
-    fn hindrance(
+    /// The usual case, which touches no memory of the future's.
+    #[inline(always)]
+    fn begin(
         &mut self,
-        desk: &mut Desk<DetailsOf<T>>,
+        owner: &'a AsyncQueue<T>,
+        operand: S,
         cx: &Context<'_>,
-    ) -> Option<Poll<Error>> {
-        if let Some(error) = &desk.failure {
-            Some(Poll::Ready(error.clone()))
-        } else if desk.line(Self::TURN).is_next(self.place) && (KIND != REQUEST || desk.room > 0) {
-            None
-        } else {
-            desk.wait(Self::TURN, &mut self.place, cx.waker());
-            Some(Poll::Pending)
+    ) -> Poll<Posted<'a, T, S>> {
+        let mut entered = owner.enter();
+        let mailbox = entered.mailbox();
+        let (desk, queue) = entered.parts();
+        if desk.is_hindered(Self::TURN) || (KIND == REQUEST && desk.room == 0) {
+            drop(entered);
+            return apart(|| self.resume(Waiting::new(mailbox, Self::TURN), owner, operand, cx));
         }
+        let ticket = desk.next_ticket();
+        if let Err(refused) = (self.post)(queue, operand, tag_of(ticket)) {
+            let waiting = Waiting::new(mailbox, Self::TURN);
+            return self.refused(waiting, owner, entered, refused, cx).map(Err);
+        }
+        Self::record(desk, Ticket::Pending);
+        drop(entered);
+        owner.alarm.ring();
+        Poll::Ready(Ok((mailbox, ticket)))
     }
 
-    /// Keeps the operand if the refusal is only back-pressure.
+    /// Posts if it is this request's turn, and waits in line otherwise.
+    #[cold]
+    #[inline(never)]
+    fn resume(
+        &mut self,
+        mut waiting: Waiting<'a, DetailsOf<T>>,
+        owner: &'a AsyncQueue<T>,
+        operand: S,
+        cx: &Context<'_>,
+    ) -> Poll<Posted<'a, T, S>> {
+        let mut entered = owner.enter();
+        let (desk, queue) = entered.parts();
+        if let Some(error) = &desk.failure {
+            return Poll::Ready(Err(Refused::new(error.clone(), Some(operand))));
+        } else if !waiting.is_next(desk) || (KIND == REQUEST && desk.room == 0) {
+            waiting.join(desk, cx.waker());
+            self.stage = Stage::Waiting(waiting, owner, operand);
+            return Poll::Pending;
+        }
+        let ticket = desk.next_ticket();
+        if let Err(refused) = (self.post)(queue, operand, tag_of(ticket)) {
+            return self.refused(waiting, owner, entered, refused, cx).map(Err);
+        }
+        Self::record(desk, Ticket::Pending);
+        drop(entered);
+        owner.alarm.ring();
+        Poll::Ready(Ok((&owner.mailbox, ticket)))
+    }
+
+    /// Keeps the operand for another try, if the refusal is only back-pressure.
     #[cold]
     #[inline(never)]
     fn refused(
         &mut self,
-        desk: &mut Desk<DetailsOf<T>>,
+        // Dropped after `entered`, since leaving a line takes the same lock.
+        mut waiting: Waiting<'a, DetailsOf<T>>,
+        owner: &'a AsyncQueue<T>,
+        mut entered: Entered<'a, T>,
         refused: Refused<S>,
         cx: &Context<'_>,
-    ) -> Option<Refused<S>> {
-        let (error, operand) = refused.into_parts();
-        if operand.is_none() {
-            // A request that the device may hold still yields a completion.
-            Self::record(desk, Ticket::Abandoned);
-        } else if error.kind() == ErrorKind::QueueFull {
-            self.operand = operand;
-            if KIND != REQUEST {
-                desk.wait(Self::TURN, &mut self.place, cx.waker());
+    ) -> Poll<Refused<S>> {
+        let desk = entered.parts().0;
+        let operand = match refused.into_parts() {
+            (error, Some(operand)) if error.kind() == ErrorKind::QueueFull => operand,
+            (error, operand) => {
+                if operand.is_none() {
+                    // A request that the device may hold still yields a completion.
+                    Self::record(desk, Ticket::Abandoned);
+                }
+                return Poll::Ready(Refused::new(error, operand));
             }
-            return None;
+        };
+        if KIND != REQUEST {
+            waiting.join(desk, cx.waker());
         }
-        Some(Refused::new(error, operand))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn retry_later(&mut self, cx: &Context<'_>) {
-        // The provider is not ready, perhaps only for this peer, so others may go first.
+        drop(entered);
         if KIND == REQUEST {
-            self.owner.mailbox.leave(Self::TURN, &mut self.place);
+            // The provider is not ready, perhaps only for this peer, so others may go first.
+            waiting.leave();
         }
-        self.owner.driver().ask(Errand::Retry(cx.waker().clone()));
+        self.stage = Stage::Waiting(waiting, owner, operand);
+        owner.driver().ask(Errand::Retry(cx.waker().clone()));
+        Poll::Pending
     }
 }
 
@@ -112,44 +163,15 @@ where
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let (owner, mailbox) = (this.owner, &*this.owner.mailbox);
-        let mut entered = owner.enter();
-        let (desk, queue) = entered.parts();
-        if (desk.is_hindered(Self::TURN) || (KIND == REQUEST && desk.room == 0))
-            && let Some(hindrance) = this.hindrance(desk, cx)
-        {
-            return hindrance.map(|error| Err(Refused::new(error, this.operand.take())));
-        }
-        let (Some(queue), Some(operand)) = (queue, this.operand.take()) else {
-            unlikely();
-            return Poll::Ready(Err(Refused::new(finished(), None)));
-        };
-        let ticket = desk.next_ticket();
-        if let Err(refused) = (this.post)(queue, operand, tag_of(ticket)) {
-            let refused = this.refused(desk, refused, cx);
-            drop(entered);
-            if let Some(refused) = refused {
-                return Poll::Ready(Err(refused));
+        let posted = ready!(match mem::replace(&mut this.stage, Stage::Over) {
+            Stage::Fresh(owner, operand) => this.begin(owner, operand, cx),
+            Stage::Waiting(waiting, owner, operand) => {
+                apart(|| this.resume(waiting, owner, operand, cx))
             }
-            this.retry_later(cx);
-            return Poll::Pending;
-        }
-        Self::record(desk, Ticket::Pending);
-        drop(entered);
-        owner.alarm.ring();
-        mailbox.leave(Self::TURN, &mut this.place);
-        Poll::Ready(Ok((this.finish)(mailbox, ticket)))
+            Stage::Over => Poll::Ready(Err(Refused::new(polled_twice(), None))),
+        });
+        // It is so already. Saying it after the C call lets the compiler leave the drop out.
+        mem::forget(mem::replace(&mut this.stage, Stage::Over));
+        Poll::Ready(posted.map(|(mailbox, ticket)| (this.finish)(mailbox, ticket)))
     }
-}
-
-impl<T: Attachable, S, F, G, const KIND: u8> Drop for Post<'_, T, S, F, G, KIND> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.owner.mailbox.leave(Self::TURN, &mut self.place);
-    }
-}
-
-#[cold]
-fn finished() -> Error {
-    Error::invalid("post", "the future has finished already")
 }

@@ -39,11 +39,17 @@ pub(super) struct Entered<'a, T: Attachable>(
     &'a UnsafeCell<Option<T>>,
 );
 
-impl<T: Attachable> Entered<'_, T> {
+impl<'a, T: Attachable> Entered<'a, T> {
     #[inline(always)]
-    pub fn parts(&mut self) -> (&mut Desk<DetailsOf<T>>, &mut Option<T>) {
-        // SAFETY: the lock is held, and this borrow is unique.
-        (&mut self.0, unsafe { &mut *self.1.get() })
+    pub fn mailbox(&self) -> &'a Mailbox<DetailsOf<T>> {
+        self.0.latch()
+    }
+
+    #[inline(always)]
+    pub fn parts(&mut self) -> (&mut Desk<DetailsOf<T>>, &mut T) {
+        // SAFETY: the lock is held, and this borrow is unique. Only `close` and `drop` take the queue
+        // out. They own the whole value, and do not enter it.
+        (&mut self.0, unsafe { (*self.1.get()).as_mut().unwrap_unchecked() })
     }
 }
 
@@ -94,7 +100,7 @@ impl<T: Attachable> AsyncQueue<T> {
     /// A request posted here completes through [`next_message`](Self::next_message). Its tag should be
     /// below 2<sup>62</sup>.
     pub fn with<R>(&self, borrower: impl FnOnce(&mut T) -> R) -> R {
-        let result = borrower(self.enter().parts().1.as_mut().expect("it is open until it ends"));
+        let result = borrower(self.enter().parts().1);
         self.alarm.ring();
         result
     }
@@ -190,8 +196,7 @@ impl<T: Attachable> AsyncQueue<T> {
         // The driver must outlive the call, even if this future does not.
         unblock(move || (queue.map_or(Ok(()), T::raw_close), drop(driver)).0).await?;
         self.driver.drain().await?;
-        let messages = std::mem::take(&mut self.mailbox.lock().messages);
-        Ok(messages.into())
+        Ok(self.mailbox.lock().messages.take_all())
     }
 }
 
@@ -202,7 +207,7 @@ fn widen<S: Sink>(refused: Refused<S>) -> Refused<crate::Payload> {
 
 impl<T: Attachable> Drop for AsyncQueue<T> {
     fn drop(&mut self) {
-        let unread = std::mem::take(&mut self.mailbox.lock().messages);
+        let unread = self.mailbox.lock().messages.take_all();
         drop(unread);
         if self.id != ConnectionId::NONE {
             self.driver.detach(self.id);

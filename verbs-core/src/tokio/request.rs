@@ -53,7 +53,7 @@ impl<'a, D: Details> Claim<'a, D> {
         let ending = Ending::take(&mut desk, ticket);
         match ending {
             Some(Ending::Done(message)) if is_incoming(&message) => {
-                desk.messages.push_back(message);
+                desk.messages.push(message);
                 let reader = desk.line(Turn::Message).head();
                 drop(desk);
                 reader.into_iter().for_each(Waker::wake);
@@ -78,8 +78,8 @@ impl<D: Details> Ending<D> {
 }
 
 #[cold]
-fn polled_twice() -> Error {
-    Error::invalid("poll", "the request's future has finished already")
+pub(super) fn polled_twice() -> Error {
+    Error::invalid("poll", "the future has finished already")
 }
 
 impl<D: Details> Drop for Claim<'_, D> {

@@ -44,6 +44,8 @@ pub(super) struct Router<D> {
     taken: Vec<Errand<D>>,
     mailboxes: Demux<Arc<Mailbox<D>>>,
     sole: ConnectionId,
+    /// A sender that has no inbox, and the queue that had its last message.
+    last_sender: [ConnectionId; 2],
     /// Messages that came for a queue before it was attached.
     pub early: Vec<Completion<D>>,
     pub retries: Vec<Waker>,
@@ -68,6 +70,7 @@ impl<D: Details> Router<D> {
             taken: Vec::new(),
             mailboxes: Demux::new(),
             sole: ConnectionId::NONE,
+            last_sender: [ConnectionId::NONE; 2],
             early: Vec::new(),
             retries: Vec::new(),
             drains: Vec::new(),
@@ -103,8 +106,9 @@ impl<D: Details> Router<D> {
 
     fn attach(&mut self, id: ConnectionId, mailbox: Arc<Mailbox<D>>) {
         let (mut desk, is_sole) = (mailbox.lock(), id == self.sole);
-        desk.messages
-            .extend(self.early.extract_if(.., |early| is_sole || address(early).contains(&id)));
+        let early = self.early.extract_if(.., |early| is_sole || address(early).contains(&id));
+        early.for_each(|message| desk.messages.push(message));
+        self.last_sender = [ConnectionId::NONE; 2];
         desk.rouse(&mut self.afterwards);
         drop(desk);
         self.mailboxes.insert(id, mailbox);
@@ -114,6 +118,25 @@ impl<D: Details> Router<D> {
     /// Releases the early messages of queues that went without ever being attached.
     pub fn purge(&mut self) {
         self.early.retain(|early| early.owner.is_open());
+    }
+
+    /// Takes any completion to its mailbox.
+    #[inline(never)]
+    fn route(&mut self, completion: Completion<D>) {
+        self.run_errands();
+        let [preferred, owner] = address(&completion);
+        let has_own = preferred != owner && self.mailboxes.get_mut(preferred).is_some();
+        if preferred != owner && !has_own {
+            self.last_sender = [preferred, owner];
+        }
+        match self.mailboxes.get_mut(if has_own { preferred } else { owner }) {
+            Some(mailbox) => {
+                let desk = &mut *mailbox.lock();
+                desk.deliver(completion, &mut self.afterwards);
+                desk.rouse(&mut self.afterwards);
+            }
+            None => self.set_aside(completion),
+        }
     }
 
     #[cold]
@@ -148,28 +171,32 @@ impl<D: Details> Consumer<D> for Router<D> {
     /// only says whether there were any.
     #[inline(always)]
     fn consume(&mut self, mut completions: impl Batch<D>) -> usize {
-        let mut next = completions.next();
-        let found = usize::from(next.is_some());
-        while let Some(completion) = next.take() {
-            // A queue is attached before it posts, so its errand can be seen by now.
-            self.run_errands();
-            let [preferred, owner] = address(&completion);
-            let has_own = preferred != owner && self.mailboxes.get_mut(preferred).is_some();
-            match self.mailboxes.get_mut(if has_own { preferred } else { owner }) {
-                Some(mailbox) => {
-                    let (mut desk, connection) = (mailbox.lock(), completion.connection);
-                    desk.deliver(completion, &mut self.afterwards);
-                    // If its connection has a mailbox too, its sends and its messages part ways.
-                    if owner == connection || (preferred == connection && !has_own) {
-                        next = desk.deliver_run(&mut completions, owner, connection);
+        let mut found = 0;
+        loop {
+            if let Some(owner) = completions.peek_plain() {
+                found = 1;
+                // A queue is attached before it posts, so its errand can be seen by now.
+                self.run_errands();
+                if let Some(mailbox) = self.mailboxes.get_mut(owner) {
+                    let (mut desk, wakers) = (mailbox.lock(), &mut self.afterwards.wakers);
+                    let [sender, receiver] = self.last_sender;
+                    let sender = if receiver == owner { sender } else { owner };
+                    if desk.deliver_run(&mut completions, sender, owner, wakers) {
+                        let foreign = desk.messages.unpush();
+                        desk.rouse(&mut self.afterwards);
+                        drop(desk);
+                        foreign.into_iter().for_each(|message| self.route(message));
+                        continue;
                     }
                     desk.rouse(&mut self.afterwards);
+                    if completions.peek_plain().is_some_and(|next| next != owner) {
+                        continue;
+                    }
                 }
-                None => self.set_aside(completion),
             }
-            if next.is_none() {
-                next = completions.next();
-            }
+            let Some(completion) = completions.next() else { break };
+            found = 1;
+            self.route(completion);
         }
         self.afterwards.carry_out();
         found
