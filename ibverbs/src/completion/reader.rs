@@ -21,6 +21,10 @@ pub(super) const EXTENDED_FIELDS: u32 = Field::IBV_WC_EX_WITH_BYTE_LEN.0
     | Field::IBV_WC_EX_WITH_DLID_PATH_BITS.0
     | Field::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.0;
 
+/// What [`poll_extended`] adds to its count when an error stops it after some records. A short count
+/// alone would say that the queue is empty.
+const CUT_SHORT: c_int = 1 << 30;
+
 /// Reads one completion queue, which must outlive it.
 #[derive(Clone, Copy)]
 pub(super) struct Reader {
@@ -40,18 +44,25 @@ impl Reader {
             unsafe { (self.poll)(self.raw.get(), BATCH as c_int, records.as_mut_ptr().cast()) };
         match count as u32 as usize {
             count @ ..=BATCH => Ok(Fetched { count, drained: count < BATCH }),
-            _ => Err(failure(count)),
+            _ => Ok(Fetched { count: cut_short(count)?, drained: false }),
         }
     }
 }
 
-/// Drivers give negative codes of their own, which are not `errno` values.
+/// How many records a poll wrote whose result is no plain count.
 #[cold]
-fn failure(code: c_int) -> Error {
-    Error::new(ErrorKind::Device, "ibv_poll_cq", format!("the driver failed with code {code}"))
+fn cut_short(code: c_int) -> Result<usize> {
+    match code.wrapping_sub(CUT_SHORT) as u32 as usize {
+        count @ ..BATCH => Ok(count),
+        // Drivers give negative codes of their own, which are not `errno` values.
+        _ => {
+            let cause = format!("the driver failed with code {code}");
+            Err(Error::new(ErrorKind::Device, "ibv_poll_cq", cause))
+        }
+    }
 }
 
-/// `ibv_poll_cq`, by way of the extended interface.
+/// `ibv_poll_cq`, by way of the extended interface, but for [`CUT_SHORT`].
 ///
 /// Each record gets a poll of its own: in some releases, ending a poll after `ibv_next_poll` has found
 /// the queue empty replays stale records or unlocks twice.
@@ -72,11 +83,7 @@ pub(super) unsafe extern "C" fn poll_extended(
                 0 => {}
                 libc::ENOENT => return count,
                 code if count == 0 => return -code.saturating_abs(),
-                _ => {
-                    // A short count would say that the queue is empty. Blanks name no request.
-                    records.add(count as usize).write_bytes(0, (most - count) as usize);
-                    return most;
-                }
+                _ => return CUT_SHORT + count,
             }
             records.add(count as usize).write(current(queue).0);
             sys::ibv_end_poll(queue);

@@ -60,6 +60,26 @@ impl<Q, W: WorkRequest, D: Discipline> Poster<Q, W, D> {
         }
     }
 
+    /// Runs `stage` at a list's cursor instead of the queue's own, and gives the list's next cursor.
+    ///
+    /// # Safety
+    ///
+    /// `cursor` must be that of a pending list.
+    #[inline(always)]
+    unsafe fn stage_at<E>(
+        &mut self,
+        cursor: Cursor,
+        stage: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<Cursor, E> {
+        let first = self.requests.cursor();
+        // SAFETY: passed on from the caller.
+        unsafe { self.requests.advance_to(cursor) };
+        let staged = stage(self).map(|()| self.requests.cursor());
+        // SAFETY: it is this queue's, and only the list has staged since. That only makes it seem full.
+        unsafe { self.requests.advance_to(first) };
+        staged
+    }
+
     /// Has the next list fill in `entry` again. It must be the newest of a pending list.
     #[inline(always)]
     pub(super) fn mark_altered(&mut self, entry: *mut W) {
@@ -145,7 +165,8 @@ pub(crate) struct Pending<'a, Q, W: WorkRequest, D: Discipline> {
     pub(super) poster: &'a mut Poster<Q, W, D>,
     /// The entry for the next request that is staged.
     pub(super) end: *mut W,
-    /// Ahead of the queue's own, until the list is submitted or takes the slow path.
+    /// Ahead of the queue's own, which waits at the list's first request until it is submitted. So a
+    /// forgotten list blocks the queue, and no later completion can vouch for what was never posted.
     pub(super) cursor: Cursor,
 }
 
@@ -198,10 +219,10 @@ impl<'a, Q, W: WorkRequest, D: Discipline> Pending<'a, Q, W, D> {
         &mut self,
         stage: impl FnOnce(&mut Poster<Q, W, D>, *mut W) -> Result<(), E>,
     ) -> Result<(), E> {
+        let end = self.end;
         // SAFETY: the list borrows the poster, so its cursor is current.
-        unsafe { self.poster.requests.advance_to(self.cursor) };
-        stage(self.poster, self.end)?;
-        (self.end, self.cursor) = (self.end.wrapping_add(1), self.poster.requests.cursor());
+        self.cursor = unsafe { self.poster.stage_at(self.cursor, |poster| stage(poster, end)) }?;
+        self.end = end.wrapping_add(1);
         Ok(())
     }
 

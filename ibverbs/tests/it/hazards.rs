@@ -53,6 +53,31 @@ fn a_forgotten_batch_or_poll_frees_nothing() {
 }
 
 #[test]
+fn nothing_vouches_for_what_a_forgotten_batch_never_posted() {
+    // `None` is a request that the batch refuses.
+    let (loud, quiet) = (Some(PLAIN), Some(PLAIN.signalled(false)));
+    for options in [&[quiet][..], &[loud, quiet], &[quiet, loud], &[loud, None]] {
+        let network = Network::mock(Fabric::builder());
+        let [mut a, mut b] = network.pair();
+        b.receive(1);
+        let mut batch = a.qp.batch();
+        for options in options {
+            match options {
+                Some(options) => batch.post_send_with(a.host.filled(b"never"), 2, options).unwrap(),
+                None => assert!(batch.post_send(b.host.filled(b"foreign"), 2).is_err()),
+            }
+        }
+        let staged = batch.len();
+        std::mem::forget(batch);
+        assert_eq!(refusal(a.qp.post_send(a.host.empty(), 3)), ErrorKind::QueueFull);
+        assert_eq!(refusal(a.qp.batch().post_send((), 3)), ErrorKind::QueueFull);
+        let ended = a.qp.close([&mut a.host.cq]).unwrap();
+        let kinds: Vec<_> = ended.iter().map(|it| it.result().unwrap_err().kind()).collect();
+        assert_eq!(kinds, vec![ErrorKind::Cancelled; staged]);
+    }
+}
+
+#[test]
 fn a_timeout_frees_nothing() {
     let network = Network::manual(Profile::Strict);
     let [mut a, mut b] = network.pair();
