@@ -23,6 +23,7 @@ pub struct Device {
     pub(crate) max_region_size: u64,
     pub(crate) max_message_size: u32,
     pub(crate) max_read_depth: u8,
+    pub(crate) path_migration: bool,
 }
 
 impl Default for Device {
@@ -39,6 +40,7 @@ impl Default for Device {
             max_region_size: u64::MAX,
             max_message_size: 1 << 30,
             max_read_depth: 16,
+            path_migration: true,
         }
     }
 }
@@ -95,6 +97,8 @@ impl Device {
         max_message_size: u32;
         /// The most reads and atomics in flight on one connection (16).
         max_read_depth: u8;
+        /// Whether connections on its InfiniBand ports can have an alternate path (true).
+        path_migration: bool;
     }
 
     /// Fills in what depends on the device's place in the fabric.

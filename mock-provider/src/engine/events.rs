@@ -28,6 +28,9 @@ pub(crate) enum EventKind {
     /// A failed queue will take no more from its shared receive queue.
     LastReceive,
     ReceiveLimit,
+    PathMigrated,
+    /// The peer has migrated to a path that is not this queue's alternate one.
+    PathMigrationFailed,
     PortUp(u8),
     PortDown(u8),
     DeviceFatal,

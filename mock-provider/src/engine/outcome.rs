@@ -104,16 +104,15 @@ impl State {
             return;
         };
         if work.progress.stall == Stall::Unanswered {
-            if self.queues[id]
-                .config
-                .retry
-                .count
-                .is_some_and(|count| work.progress.timeouts >= count)
-            {
+            let retries = self.queues[id].config.retry.count;
+            if retries.is_none_or(|count| work.progress.timeouts < count) {
+                work.progress.timeouts = work.progress.timeouts.saturating_add(1);
+            } else if self.migrate_path(id) {
+                work.progress.timeouts = 0;
+            } else {
                 self.conclude(id, work, Status::RetryExceeded);
                 return self.kick(id);
             }
-            work.progress.timeouts = work.progress.timeouts.saturating_add(1);
         }
         self.send_again(id, work);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::link::LinkId;
 use super::span::Span;
-use super::{Address, Op};
+use super::{Address, Migration, Op};
 use crate::Status;
 
 /// One piece of a request. Only sends and writes have more than one.
@@ -15,6 +15,9 @@ pub(super) struct Packet {
     pub protocol: u8,
     /// The sender's MTU as a power of two.
     pub mtu_shift: u8,
+    /// The sender's. Unless it is `Unused`, the packet must come in by `to_port`.
+    pub migration: Migration,
+    pub to_port: u8,
     pub from: Address,
     pub to: Address,
     pub attempt: u32,

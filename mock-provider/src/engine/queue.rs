@@ -10,8 +10,8 @@ use super::respond::Arrival;
 use super::schedule::Task;
 use super::slab::Id;
 use super::{
-    Access, CqId, Domain, EventKind, EventsId, Op, Owner, ReceiveId, Request, Result, Set, Sge,
-    State, trace,
+    Access, Alternate, CqId, Domain, EventKind, EventsId, Migration, Op, Owner, ReceiveId, Request,
+    Result, Set, Sge, State, trace,
 };
 use crate::Status;
 
@@ -91,6 +91,10 @@ pub(crate) struct QueueConfig {
     pub depth: u32,
     /// A slot stays taken until a completion at or after it is polled.
     pub slots_free_on_poll: bool,
+    /// The next two matter only unless this is `Unused`.
+    pub migration: Migration,
+    pub peer_port: u8,
+    pub alternate: Alternate,
 
     // As a requester.
     /// Where requests without a route go.
@@ -162,6 +166,9 @@ impl QueueConfig {
             events: None,
             depth,
             slots_free_on_poll: true,
+            migration: Migration::Unused,
+            peer_port: 0,
+            alternate: Alternate::default(),
             peer: None,
             reliable: true,
             ordered: true,

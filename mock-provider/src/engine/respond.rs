@@ -9,7 +9,7 @@ use super::receive::{Unexpected, Waiter, matches};
 use super::request::Work;
 use super::schedule::Task;
 use super::span::{self, Span};
-use super::{Access, EventKind, Op, QueueId, QueueState, State};
+use super::{Access, EventKind, Migration, Op, QueueId, QueueState, State};
 use crate::Status;
 
 /// A send or write of which only a part has come.
@@ -48,6 +48,9 @@ const INVALID: Refusal =
 impl State {
     #[inline]
     pub(super) fn respond(&mut self, packet: &Packet, payload: Payload) -> Verdict {
+        if packet.migration != Migration::Unused && !self.follow_migration(packet) {
+            return Verdict::Silence;
+        }
         let id = match self.addressee(packet) {
             Ok(id) => id,
             Err(verdict) => return verdict,

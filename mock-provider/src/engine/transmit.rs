@@ -273,6 +273,8 @@ impl Queue {
                 | flag(self.config.reliable, Packet::RELIABLE),
             protocol: self.config.protocol,
             mtu_shift: self.config.mtu.trailing_zeros() as u8,
+            migration: self.config.migration,
+            to_port: self.config.peer_port,
             from: self.address(),
             to: route.to,
             attempt: work.progress.attempt,

@@ -7,6 +7,8 @@ pub(super) struct Window {
     domain: Domain,
     /// Type 2: it serves only the queue that bound it, and must be invalidated between bindings.
     exclusive: bool,
+    /// Its key reaches the whole region, whatever range it is bound to.
+    opens_region: bool,
     bound: Option<(Binding, QueueId)>,
 }
 
@@ -14,20 +16,21 @@ impl Window {
     /// The region and the address in it that an access reaches.
     pub fn translate(&self, access: &RemoteAccess, queue: QueueId) -> Option<(u32, u64)> {
         let (binding, binder) = self.bound?;
-        let offset =
-            access.address.checked_sub(if binding.zero_based { 0 } else { binding.address })?;
+        let address =
+            access.address.checked_add(if binding.zero_based { binding.address } else { 0 })?;
+        let end = address.checked_sub(binding.address).and_then(|it| it.checked_add(access.length));
         let allowed = self.domain == access.domain
             && (!self.exclusive || binder == queue)
             && binding.access.contains(access.need)
-            && offset.checked_add(access.length)? <= binding.length;
-        allowed.then(|| (binding.region, binding.address + offset))
+            && (self.opens_region || end? <= binding.length);
+        allowed.then_some((binding.region, address))
     }
 }
 
 impl State {
     /// Makes an unbound window and gives its first key.
-    pub fn create_window(&mut self, domain: Domain, exclusive: bool) -> u32 {
-        let window = Window { domain, exclusive, bound: None };
+    pub fn create_window(&mut self, domain: Domain, exclusive: bool, opens_region: bool) -> u32 {
+        let window = Window { domain, exclusive, opens_region, bound: None };
         self.memory.allocate(Entry::Window(window), self.config.reuse_keys)
     }
 

@@ -43,6 +43,8 @@ impl Origin {
 #[derive(Clone, Copy)]
 pub(super) struct Path {
     pub device: u16,
+    /// Of that device.
+    pub port: u8,
     pub group: Option<u128>,
     pub origin: Origin,
     source: Ipv6Addr,
@@ -74,14 +76,17 @@ impl Path {
                     other.gids.iter().any(|it| it.address == target && it.roce_v1 == ours.roce_v1)
                 })
         };
-        let found =
-            state.config.devices.iter().position(|device| device.ports.iter().any(is_target));
+        let mut devices = (0..).zip(&state.config.devices);
+        let found = devices
+            .find_map(|(index, it)| Some((index, it.ports.iter().position(is_target)? as u8 + 1)));
         // The kernel asks the network for a routable address's MAC, and gives up.
         if found.is_none() && is_v2 && !is_group && !target.is_unicast_link_local() {
             return Err(libc::ETIMEDOUT);
         }
+        let (target_device, target_port) = found.unwrap_or((Address::NO_DEVICE, 0));
         Ok(Self {
-            device: found.map_or(Address::NO_DEVICE, |index| index as u16),
+            device: target_device,
+            port: target_port,
             group: is_group.then(|| target.into()),
             origin: Origin { lid: port.lid, service_level: attr.sl, is_global },
             source: source.map_or(Ipv6Addr::UNSPECIFIED, |gid| gid.address),

@@ -222,7 +222,10 @@ fn fill(wc: &mut ibv_wc, model: Model, is_hostile: bool, completion: &Completion
         (wc.wc_flags, wc.__bindgen_anon_1.imm_data) = (Flag::IBV_WC_WITH_IMM.0, immediate as u32);
     }
     if let Some(key) = completion.invalidated {
-        (wc.wc_flags, wc.__bindgen_anon_1.invalidated_rkey) = (Flag::IBV_WC_WITH_INV.0, key);
+        // Soft-RoCE passes on the kernel's own bit, which means something else here.
+        let flag =
+            if model == Model::Rxe { Flag::IBV_WC_IP_CSUM_OK } else { Flag::IBV_WC_WITH_INV };
+        (wc.wc_flags, wc.__bindgen_anon_1.invalidated_rkey) = (flag.0, key);
     }
     if is_receive {
         let origin = Origin::from_token(completion.token);

@@ -84,6 +84,8 @@ fn translate(event: Event) -> ibv_async_event {
         EventKind::Drained => (Kind::IBV_EVENT_SQ_DRAINED, 0),
         EventKind::LastReceive => (Kind::IBV_EVENT_QP_LAST_WQE_REACHED, 0),
         EventKind::ReceiveLimit => (Kind::IBV_EVENT_SRQ_LIMIT_REACHED, 0),
+        EventKind::PathMigrated => (Kind::IBV_EVENT_PATH_MIG, 0),
+        EventKind::PathMigrationFailed => (Kind::IBV_EVENT_PATH_MIG_ERR, 0),
         EventKind::PortUp(port) => (Kind::IBV_EVENT_PORT_ACTIVE, port),
         EventKind::PortDown(port) => (Kind::IBV_EVENT_PORT_ERR, port),
         _ => (Kind::IBV_EVENT_DEVICE_FATAL, 0),
@@ -133,6 +135,8 @@ pub(super) unsafe extern "C" fn ibv_ack_async_event(event: *mut ibv_async_event)
         | Kind::IBV_EVENT_QP_ACCESS_ERR
         | Kind::IBV_EVENT_COMM_EST
         | Kind::IBV_EVENT_SQ_DRAINED
+        | Kind::IBV_EVENT_PATH_MIG
+        | Kind::IBV_EVENT_PATH_MIG_ERR
         | Kind::IBV_EVENT_QP_LAST_WQE_REACHED => acknowledge::<Qp>(event),
         _ => {}
     }

@@ -294,7 +294,8 @@ pub(super) unsafe extern "C" fn alloc_window(pd: *mut ibv_pd, kind: ibv_mw_type)
         let (device, is_type_2) = (pd.owner().device(), kind == ibv_mw_type::IBV_MW_TYPE_2);
         require(is_type_2 || kind == ibv_mw_type::IBV_MW_TYPE_1)?;
         room_for::<Window>(state, device, state.config.devices[device].max_regions)?;
-        let key = state.create_window(pd.owner().domain(), is_type_2);
+        let opens_region = Model::of(&state.config) == Model::Rxe;
+        let key = state.create_window(pd.owner().domain(), is_type_2, opens_region);
         let record = ibv_mw {
             context: pd.context.public(),
             pd: pd.c(),

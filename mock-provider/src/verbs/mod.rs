@@ -11,6 +11,7 @@ mod cq;
 mod cq_ex;
 mod events;
 mod memory;
+mod migration;
 mod modify;
 mod post;
 mod qp;

@@ -10,9 +10,10 @@ use ibverbs_sys::*;
 
 use super::address::Path;
 use super::memory::access;
+use super::migration::{self, Change};
 use super::qp::Qp;
 use super::{Model, argument, query, require, status};
-use crate::engine::{Address, Handle, QueueState, Result, Retry, Route, State, enter};
+use crate::engine::{Address, Handle, Migration, QueueState, Result, Retry, Route, State, enter};
 
 const STATES: [(Phase, QueueState); 7] = [
     (Phase::IBV_QPS_RESET, QueueState::Reset),
@@ -107,9 +108,13 @@ fn not_ready_delay(code: u8) -> Duration {
     })
 }
 
+pub(super) fn timeout(code: u8) -> Option<Duration> {
+    (code > 0).then(|| Duration::from_nanos(4096 << code))
+}
+
 fn retry(model: Model, attr: &ibv_qp_attr) -> Retry {
     Retry {
-        timeout: (attr.timeout > 0).then(|| Duration::from_nanos(4096 << attr.timeout)),
+        timeout: timeout(attr.timeout),
         count: (model != Model::Rxe || attr.retry_cnt < 7).then_some(attr.retry_cnt),
         not_ready_count: if model == Model::Iwarp {
             Some(0)
@@ -144,6 +149,7 @@ unsafe fn configure(
 
     let config = &mut state.queues[qp.id].config;
     config.port = attr.port_num;
+    config.peer_port = path.map_or(config.peer_port, |path| path.port);
     config.mtu = if attr.path_mtu.0 == 0 { port_mtu } else { 128 << attr.path_mtu.0 };
     config.retry = retry(qp.model, attr);
     config.may_fetch = attr.max_rd_atomic > 0;
@@ -184,11 +190,15 @@ pub(super) unsafe extern "C" fn ibv_modify_qp(
         if to == QueueState::Reset {
             qp.purge_completions(state);
             (qp.attr, state.queues[qp.id].config.peer) = (ibv_qp_attr::default(), None);
+            state.queues[qp.id].config.migration = Migration::Unused;
         } else if to != QueueState::Error {
             state.usable(qp.owner().device())?;
+            migration::catch_up(state, qp);
             let attr = merge(qp.attr, new, mask);
+            let change = Change::check(state, qp, &attr, mask)?;
             configure(state, qp, &attr, mask)?;
             qp.attr = attr;
+            change.apply(state, qp);
         }
         // Only Soft-RoCE is known to announce the last receive a second time.
         if to != from || (to == QueueState::Error && qp.model == Model::Rxe) {
@@ -211,6 +221,7 @@ pub(super) unsafe extern "C" fn ibv_query_qp(
     init: *mut ibv_qp_init_attr,
 ) -> c_int {
     status(enter("ibv_query_qp", qp.cast(), |state, qp: Handle<Qp>| {
+        migration::catch_up(state, qp);
         let (attr, init, queue) =
             (argument(state, attr)?, argument(state, init)?, &state.queues[qp.id]);
         let phase = STATES

@@ -179,6 +179,8 @@ unsafe fn operation(
                 .extend([atomic.compare_add, atomic.swap].map(u64::to_ne_bytes).as_flattened());
         }
         Op::Bind => {
+            // Soft-RoCE refuses these leftovers, which mlx5 does not read.
+            require(qp.model == Model::Mlx5 || (word == 0 && wr.num_sge == 0))?;
             let bind = wr.__bindgen_anon_2.bind_mw;
             request.binding = binding(state, bind.mw, bind.rkey, &bind.bind_info)?;
         }

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use ibverbs_sys::*;
 
 use super::context::{Context, node_guid, outer};
-use super::{Model, argument, minus_one, require, status};
+use super::{Model, argument, migration, minus_one, require, status};
 use crate::Port;
 use crate::device::Gid;
 use crate::engine::arguments::fill_text;
@@ -36,7 +36,10 @@ fn device_attributes(state: &State, index: usize) -> ibv_device_attr {
     let (queues, depth, sge) =
         (int(device.max_queues), int(device.max_queue_depth), int(device.max_sge));
     let reads = c_int::from(device.max_read_depth);
-    let can = Can::IBV_DEVICE_CURR_QP_STATE_MOD
+    let migrates =
+        if migration::is_claimed(state, index) { Can::IBV_DEVICE_AUTO_PATH_MIG } else { Can(0) };
+    let can = migrates
+        | Can::IBV_DEVICE_CURR_QP_STATE_MOD
         | Can::IBV_DEVICE_PORT_ACTIVE_EVENT
         | Can::IBV_DEVICE_SYS_IMAGE_GUID
         | Can::IBV_DEVICE_RC_RNR_NAK_GEN

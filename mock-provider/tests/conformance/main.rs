@@ -44,6 +44,8 @@ mod extended;
 mod failures;
 mod mock_only;
 mod notification;
+mod paths;
 mod posting;
 mod registration;
 mod shared_receive;
+mod windows;

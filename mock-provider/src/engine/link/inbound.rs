@@ -8,7 +8,7 @@ use super::{BATCH, Link, LinkId, block_of};
 use crate::engine::packet::{Packet, Payload, Verdict};
 use crate::engine::receive::Waiter;
 use crate::engine::span::{self, Span};
-use crate::engine::{Map, Op, State};
+use crate::engine::{Map, Migration, Op, State};
 
 #[derive(Default)]
 pub(super) struct Inbound {
@@ -96,7 +96,7 @@ impl Link {
         {
             self.inbound.ready.pop_front();
             self.write(
-                Reply { number: from, attempt: 0, sequence, answer: Answer::Ready },
+                Reply { number: from, attempt: 0, sequence, answer: Answer::Ready, arms: false },
                 Span::EMPTY,
             );
         }
@@ -157,6 +157,9 @@ impl State {
         } else if !link.ignores(&packet) {
             link.has_room(answer).then_some(())?;
             let verdict = self.respond_to_foreign(&packet, bytes);
+            if packet.migration != Migration::Unused {
+                packet.migration = self.migration_of_responder(&packet);
+            }
             finished = self.network.links[id].reply(&packet, verdict);
         }
         if finished {

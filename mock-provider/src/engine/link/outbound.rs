@@ -167,10 +167,13 @@ impl State {
 
     #[inline]
     fn take_reply(&mut self, reply: Reply, data: Span) {
-        let Reply { number, attempt, sequence, answer } = reply;
+        let Reply { number, attempt, sequence, answer, arms } = reply;
         let Some(id) = self.find_queue(number) else { return };
         if matches!(self.queues[id].state(), QueueState::Error | QueueState::SendError) {
             return;
+        }
+        if arms && !matches!(answer, Answer::Refused(Verdict::Silence)) {
+            self.arm_path(id);
         }
         let this =
             |work: &Work| (work.progress.attempt, work.progress.sequence) == (attempt, sequence);

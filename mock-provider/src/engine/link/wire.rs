@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::ring::Header;
 use crate::Status;
 use crate::engine::packet::{Packet, Verdict};
-use crate::engine::{Address, Op};
+use crate::engine::{Address, Migration, Op};
 use crate::status::NAMES;
 
 /// Opens every link. It changes whenever the records or the rings do.
-pub(super) const VERSION: [u8; 8] = *b"rdmamk01";
+pub(super) const VERSION: [u8; 8] = *b"rdmamk02";
 
 /// In the order of their declaration.
 const OPS: [Op; 5] = [Op::Send, Op::Write, Op::Read, Op::CompareSwap, Op::FetchAdd];
@@ -25,10 +25,10 @@ fn split(word: u64) -> (u32, u32) {
 #[inline(always)]
 pub(super) fn encode_request(packet: &Packet) -> Header {
     let Packet { from, to, .. } = *packet;
-    let op = packet.op as u8;
+    let (op, path) = (packet.op as u8, packet.mtu_shift << 2 | packet.migration as u8);
     [
-        join(0, u32::from_le_bytes([op, packet.flags, packet.protocol, packet.mtu_shift])),
-        join(from.number, to.number),
+        join(0, u32::from_le_bytes([op, packet.flags, packet.protocol, path])),
+        join(from.number << 8 | u32::from(packet.to_port), to.number),
         join(packet.attempt, packet.sequence),
         join(packet.key, packet.token),
         join(packet.total, packet.offset),
@@ -41,7 +41,7 @@ pub(super) fn encode_request(packet: &Packet) -> Header {
 /// The packet in a record with `length` bytes.
 #[inline(always)]
 pub(super) fn decode_request(header: &Header, length: u32) -> Option<Packet> {
-    let [op, flags, protocol, mtu_shift] = split(header[0]).1.to_le_bytes();
+    let [op, flags, protocol, path] = split(header[0]).1.to_le_bytes();
     let ((from, to), (attempt, sequence)) = (split(header[1]), split(header[2]));
     let ((key, token), (total, offset)) = (split(header[3]), split(header[4]));
     let (secret, devices) = split(header[5]);
@@ -52,8 +52,10 @@ pub(super) fn decode_request(header: &Header, length: u32) -> Option<Packet> {
         op,
         flags,
         protocol,
-        mtu_shift,
-        from: Address { device: devices as u16, number: from },
+        mtu_shift: path >> 2,
+        migration: Migration::ALL[usize::from(path & 3)],
+        to_port: from as u8,
+        from: Address { device: devices as u16, number: from >> 8 },
         to: Address { device: (devices >> 16) as u16, number: to },
         attempt,
         sequence,
@@ -88,12 +90,16 @@ pub(super) struct Reply {
     pub attempt: u32,
     pub sequence: u32,
     pub answer: Answer,
+    /// The responder has an alternate path.
+    pub arms: bool,
 }
 
 impl Reply {
+    /// `packet` must show the responder's migration state by now.
     pub fn to(packet: &Packet, answer: Answer) -> Self {
         let Packet { attempt, sequence, .. } = *packet;
-        Self { number: packet.from.number, attempt, sequence, answer }
+        let arms = packet.migration.has_alternate();
+        Self { number: packet.from.number, attempt, sequence, answer, arms }
     }
 
     #[inline]
@@ -110,7 +116,8 @@ impl Reply {
             Answer::Refused(Verdict::Absent) => (6, 0),
             Answer::Refused(_) => (7, 0),
         };
-        [join(0, kind), self.number.into(), join(self.attempt, self.sequence), value, 0, 0, 0, 0]
+        let requester = join(self.number, self.arms.into());
+        [join(0, kind), requester, join(self.attempt, self.sequence), value, 0, 0, 0, 0]
     }
 
     #[inline]
@@ -129,7 +136,8 @@ impl Reply {
                 _ => return None,
             }),
         };
-        Some(Self { number: header[1] as u32, attempt, sequence, answer })
+        let (number, arms) = split(header[1]);
+        Some(Self { number, attempt, sequence, answer, arms: arms != 0 })
     }
 }
 

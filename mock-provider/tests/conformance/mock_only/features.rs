@@ -7,28 +7,7 @@ use ibv_access_flags as Access;
 use ibv_wr_opcode as Opcode;
 
 use super::*;
-
-/// Binds bytes 8 to 15 of fresh memory on B. Gives that memory and the key.
-fn lend(t: &Bench, b: &End, window: *mut ibv_mw) -> (Memory, u32) {
-    let memory = Memory::new(t, t.b.pd, LOCAL_WRITE | Access::IBV_ACCESS_MW_BIND);
-    let (addr, mw_access_flags) = (memory.address() + 8, REMOTE_WRITE.0);
-    let bind_info = ibv_mw_bind_info { mr: memory.mr, addr, length: 8, mw_access_flags };
-    let mut wr = request(Opcode::IBV_WR_BIND_MW, 1, &[]);
-    unsafe {
-        let mut key = ibv_inc_rkey((*window).rkey);
-        if (*window).type_ == ibv_mw_type::IBV_MW_TYPE_1 {
-            let mut bind = ibv_mw_bind { wr_id: 1, send_flags: wr.send_flags, bind_info };
-            assert_eq!(ibv_bind_mw(b.qp, window, &mut bind), 0);
-            key = (*window).rkey;
-        } else {
-            let bind = &mut wr.__bindgen_anon_2.bind_mw;
-            (bind.mw, bind.rkey, bind.bind_info) = (window, key, bind_info);
-            b.post(wr);
-        }
-        b.expect(1, SUCCESS);
-        (memory, key)
-    }
-}
+use crate::windows::{bind, lend, lendable};
 
 #[test]
 fn a_window_opens_only_its_range() {
@@ -46,6 +25,16 @@ fn a_window_opens_only_its_range() {
             t.expect_violation(rdma_mock::Rule::DestroyOrder, "ibv_dereg_mr", "mr");
             assert_eq!((ibv_dealloc_mw(window), t.lib.ibv_dereg_mr(memory.mr)), (0, 0));
         }
+    }
+}
+
+#[test]
+fn only_mlx5_overlooks_leftovers_in_a_bind() {
+    for (profile, code) in [(rdma_mock::Profile::Strict, EINVAL), (rdma_mock::Profile::Mlx5, 0)] {
+        let t = Bench::on(Fabric::builder().profile(profile));
+        let (_a, b) = t.pair();
+        let window = created(unsafe { ibv_alloc_mw(t.b.pd, ibv_mw_type::IBV_MW_TYPE_2) });
+        assert_eq!(b.try_post([bind(window, &lendable(&t)).immediate(7)]).0, code);
     }
 }
 

@@ -5,6 +5,7 @@ mod fabrics;
 mod faults;
 mod features;
 mod links;
+mod migration;
 mod processes;
 mod profiles;
 mod timing;

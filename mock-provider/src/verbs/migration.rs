@@ -1,0 +1,92 @@
+//! A queue pair's alternate path, and its migration state.
+
+use ibv_mig_state as Phase;
+use ibv_qp_attr_mask as Mask;
+use ibverbs_sys::*;
+
+use super::address::Path;
+use super::modify::timeout;
+use super::qp::Qp;
+use super::{Model, query, require};
+use crate::engine::{Alternate, Handle, Migration, Result, State};
+
+/// What a query of the device claims.
+pub(super) fn is_claimed(state: &State, index: usize) -> bool {
+    let device = &state.config.devices[index];
+    // Soft-RoCE claims it, although it has only Ethernet ports.
+    let has_port =
+        Model::of(&state.config) == Model::Rxe || device.ports.iter().any(|port| port.infiniband);
+    device.path_migration && has_port
+}
+
+/// Brings a queue pair's attributes up to date with what the device has done by itself.
+pub(super) fn catch_up(state: &State, mut qp: Handle<Qp>) {
+    let (migration, attr) = (state.queues[qp.id].config.migration, &mut qp.attr);
+    match migration {
+        Migration::Armed => attr.path_mig_state = Phase::IBV_MIG_ARMED,
+        Migration::Migrated if attr.path_mig_state != Phase::IBV_MIG_MIGRATED => {
+            (attr.ah_attr, attr.port_num) = (attr.alt_ah_attr, attr.alt_port_num);
+            (attr.timeout, attr.path_mig_state) = (attr.alt_timeout, Phase::IBV_MIG_MIGRATED);
+        }
+        _ => {}
+    }
+}
+
+/// What a call of `ibv_modify_qp` does about migration.
+pub(super) struct Change {
+    alternate: Option<Alternate>,
+    phase: Option<Phase>,
+}
+
+impl Change {
+    /// `attr` has the attributes that the queue pair would have.
+    pub unsafe fn check(
+        state: &State,
+        qp: Handle<Qp>,
+        attr: &ibv_qp_attr,
+        mask: u32,
+    ) -> Result<Self> {
+        let has = |bit: Mask| mask & bit.0 != 0;
+        let device = qp.owner().device();
+        let alternate =
+            has(Mask::IBV_QP_ALT_PATH).then(|| alternate(state, device, attr)).transpose()?;
+        let phase = has(Mask::IBV_QP_PATH_MIG_STATE).then_some(attr.path_mig_state);
+        let now = state.queues[qp.id].config.migration;
+        require(match phase {
+            None => true,
+            Some(Phase::IBV_MIG_REARM) => attr.alt_port_num != 0 && now != Migration::Armed,
+            Some(Phase::IBV_MIG_MIGRATED) => now != Migration::Arming,
+            // Only the device arms.
+            Some(_) => false,
+        })?;
+        Ok(Self { alternate, phase })
+    }
+
+    pub fn apply(self, state: &mut State, mut qp: Handle<Qp>) {
+        let config = &mut state.queues[qp.id].config;
+        config.alternate = self.alternate.unwrap_or(config.alternate);
+        if self.phase == Some(Phase::IBV_MIG_REARM) {
+            config.migration = Migration::Arming;
+        } else if self.phase.is_some() && state.migrate_path(qp.id) {
+            qp.attr.path_mig_state = Phase::IBV_MIG_ARMED;
+            catch_up(state, qp);
+        }
+    }
+}
+
+unsafe fn alternate(state: &State, device: usize, attr: &ibv_qp_attr) -> Result<Alternate> {
+    // The kernel allows alternate paths only on InfiniBand.
+    for number in [attr.port_num, attr.alt_port_num] {
+        require(query::port(state, device, number.into())?.infiniband)?;
+    }
+    require(state.config.devices[device].path_migration)?;
+    require(attr.alt_port_num == attr.alt_ah_attr.port_num)?;
+    require(attr.alt_pkey_index == 0 && attr.alt_timeout < 32)?;
+    let path = Path::resolve(state, device, &attr.alt_ah_attr)?;
+    Ok(Alternate {
+        port: attr.alt_port_num,
+        peer_device: path.device,
+        peer_port: path.port,
+        timeout: timeout(attr.alt_timeout),
+    })
+}
