@@ -66,6 +66,9 @@ pub struct DeviceAttributes {
     pub on_demand_paging: bool,
     /// It has [`ImplicitDomain`](crate::ImplicitDomain)s.
     pub implicit_on_demand_paging: bool,
+    /// Connections on its InfiniBand ports can have an
+    /// [`alternate_path`](crate::ConnectOptions::alternate_path). Some devices claim it and have none.
+    pub path_migration: bool,
     /// The rate of its completion timestamps in kHz, if it has them.
     pub timestamp_khz: Option<u64>,
 }
@@ -112,6 +115,7 @@ impl DeviceAttributes {
             strict_windows: memory_windows && !SOFTWARE_VENDORS.contains(&record.vendor_id),
             on_demand_paging: pages(Paging::IBV_ODP_SUPPORT),
             implicit_on_demand_paging: pages(Paging::IBV_ODP_SUPPORT_IMPLICIT),
+            path_migration: record.device_cap_flags & Flags::IBV_DEVICE_AUTO_PATH_MIG.0 != 0,
             timestamp_khz: (extended.completion_timestamp_mask != 0)
                 .then_some(extended.hca_core_clock),
         }

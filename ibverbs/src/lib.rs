@@ -72,8 +72,9 @@ pub use path::{Address, Path};
 pub use port::Port;
 pub use post::{Batch, SendOptions};
 pub use queue_pair::{
-    ConnectOptions, Connected, Init, QueuePair, QueuePairBuilder, QueuePairDescriptor,
-    QueuePairState, Rc, Ready, ReadyToReceive, State, Transport, TransportKind, Uc, Ud,
+    ConnectOptions, Connected, Init, MigrationState, QueuePair, QueuePairBuilder,
+    QueuePairDescriptor, QueuePairState, Rc, Ready, ReadyToReceive, State, Transport,
+    TransportKind, Uc, Ud,
 };
 pub use remote::{RegionDescriptor, RemoteRegion, RemoteSlice};
 pub use shared_receive::{SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveQueueHandle};

@@ -1,10 +1,9 @@
 //! The transitions that lead to sending, and the changes that are possible afterwards.
 
+use super::migration::AlternatePath;
 use super::{Init, Ready, ReadyToReceive};
 use crate::call::within;
-use crate::sys::{
-    self, ibv_mig_state as Migration, ibv_qp_attr_mask as Mask, ibv_qp_state as RawState,
-};
+use crate::sys::{self, ibv_qp_attr_mask as Mask, ibv_qp_state as RawState};
 use crate::{
     Address, Connected, Error, ErrorKind, Path, Port, QueuePair, QueuePairDescriptor, Result,
     Transport, TransportKind, Ud,
@@ -21,7 +20,7 @@ pub struct ConnectOptions {
     retry_count: u8,
     rnr_retry: u8,
     min_rnr_timer: u8,
-    alternate: Option<(Port, Address, Path)>,
+    alternate: Option<AlternatePath>,
 }
 
 impl Default for ConnectOptions {
@@ -78,10 +77,12 @@ impl ConnectOptions {
         self
     }
 
-    /// A second path, from a port to another address of the peer, for a device that can
-    /// [`migrate`](QueuePair::migrate) to it.
+    /// A second path, from a port of the same device to an address of the peer, who must name the way
+    /// back. The connection moves to it when its retries run out, or on [`migrate`](QueuePair::migrate).
+    ///
+    /// It takes InfiniBand ports and [`path_migration`](crate::DeviceAttributes::path_migration).
     pub fn alternate_path(mut self, from: &Port, to: Address, path: Path) -> Self {
-        self.alternate = Some((from.clone(), to, path));
+        self.alternate = Some(AlternatePath { from: from.clone(), to, path });
         self
     }
 
@@ -142,7 +143,7 @@ impl<T: Connected> QueuePair<T, Init> {
         options.check()?;
         let local = &self.core.endpoint.local;
         let read_depth = local.read_depth.min(peer.responder_depth);
-        let mut attributes = sys::ibv_qp_attr {
+        let attributes = sys::ibv_qp_attr {
             qp_state: RawState::IBV_QPS_RTR,
             ah_attr: options.path.to_raw(CALL, &local.port, peer.address)?,
             path_mtu: sys::ibv_mtu(local.mtu.min(peer.mtu) as u32),
@@ -160,13 +161,6 @@ impl<T: Connected> QueuePair<T, Init> {
         ]);
         if T::KIND == TransportKind::Rc {
             mask |= Mask::IBV_QP_MAX_DEST_RD_ATOMIC.0 | Mask::IBV_QP_MIN_RNR_TIMER.0;
-        }
-        if let Some((from, to, path)) = &options.alternate {
-            attributes.alt_ah_attr = path.to_raw(CALL, from, *to)?;
-            attributes.alt_port_num = from.number();
-            attributes.alt_pkey_index = local.pkey_index;
-            attributes.alt_timeout = options.timeout;
-            mask |= Mask::IBV_QP_ALT_PATH.0;
         }
         self.start_receiving(attributes, mask).map_err(|error| match error.raw_os_error() {
             Some(libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENODATA) => {
@@ -200,14 +194,13 @@ impl<T: Connected> QueuePair<T, ReadyToReceive> {
     /// The second half of [`connect_with`](QueuePair::connect_with).
     pub fn ready_to_send(self, options: &ConnectOptions) -> Result<QueuePair<T>> {
         options.check()?;
-        let attributes = sys::ibv_qp_attr {
+        let mut attributes = sys::ibv_qp_attr {
             qp_state: RawState::IBV_QPS_RTS,
             sq_psn: self.core.endpoint.local.psn,
             timeout: options.timeout,
             retry_cnt: options.retry_count,
             rnr_retry: options.rnr_retry,
             max_rd_atomic: self.core.sender.limits.read_depth,
-            path_mig_state: Migration::IBV_MIG_REARM,
             ..Default::default()
         };
         let mut mask = mask_of(&[Mask::IBV_QP_SQ_PSN]);
@@ -215,8 +208,8 @@ impl<T: Connected> QueuePair<T, ReadyToReceive> {
             let timers = [Mask::IBV_QP_TIMEOUT, Mask::IBV_QP_RETRY_CNT, Mask::IBV_QP_RNR_RETRY];
             mask |= mask_of(&timers) | Mask::IBV_QP_MAX_QP_RD_ATOMIC.0;
         }
-        if options.alternate.is_some() {
-            mask |= Mask::IBV_QP_PATH_MIG_STATE.0;
+        if let Some(alternate) = &options.alternate {
+            mask |= alternate.describe(CALL, &self.core.endpoint, &mut attributes)?;
         }
         self.core.endpoint.modify(attributes, mask)?;
         Ok(self.into_state())
@@ -248,14 +241,5 @@ impl<T: Transport> QueuePair<T, Ready> {
     /// Sends again after a [`pause`](Self::pause), or after a send has failed on UC or UD.
     pub fn resume(&mut self) -> Result<()> {
         self.core.endpoint.enter(RawState::IBV_QPS_RTS)
-    }
-}
-
-impl<T: Connected> QueuePair<T, Ready> {
-    /// Moves to the [alternate path](ConnectOptions::alternate_path) now, without waiting for a failure.
-    pub fn migrate(&mut self) -> Result<()> {
-        let (qp_state, path_mig_state) = (RawState::IBV_QPS_RTS, Migration::IBV_MIG_MIGRATED);
-        let attributes = sys::ibv_qp_attr { qp_state, path_mig_state, ..Default::default() };
-        self.core.endpoint.modify(attributes, mask_of(&[Mask::IBV_QP_PATH_MIG_STATE]))
     }
 }

@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 
-use verbs_core::provider::{Connection, Route, leak};
+use verbs_core::provider::{Connection, Route, leak, lock};
 
 use super::Breaker;
 use crate::call::{Raw, status};
@@ -115,7 +115,7 @@ pub(crate) struct Endpoint {
     /// The multicast groups that it is attached to.
     pub groups: Vec<Address>,
     pub loans: Loans,
-    pub(super) querying: Mutex<()>,
+    querying: Mutex<()>,
 }
 
 impl Endpoint {
@@ -150,6 +150,19 @@ impl Endpoint {
                 mask as i32,
             )
         })
+    }
+
+    /// Gives attributes, of which those that `mask` names are valid.
+    pub(super) fn query(&self, mask: u32) -> Result<sys::ibv_qp_attr> {
+        let (mut attributes, mut settings) = Default::default();
+        let (library, raw) = (self.handle.domain.library(), self.handle.raw.get());
+        // The library caches the state in the handle, without a lock.
+        let _alone = lock(&self.querying);
+        // SAFETY: the queue pair is alive, and the call only writes the two records.
+        status("ibv_query_qp", || unsafe {
+            library.ibv_query_qp(raw, &mut attributes, mask as i32, &mut settings)
+        })?;
+        Ok(attributes)
     }
 
     /// Moves to a state that needs no attributes.

@@ -6,6 +6,7 @@ mod connect;
 mod descriptor;
 mod endpoint;
 mod kind;
+mod migration;
 mod teardown;
 
 use std::fmt;
@@ -23,6 +24,7 @@ pub use kind::{
     Connected, Init, QueuePairState, Rc, Ready, ReadyToReceive, State, Transport, TransportKind,
     Uc, Ud,
 };
+pub use migration::MigrationState;
 use teardown::Owner;
 
 use crate::call::status;
@@ -93,20 +95,7 @@ impl<T: Transport, S: State> QueuePair<T, S> {
     /// Asks the device for its state.
     #[doc(alias = "ibv_query_qp")]
     pub fn state(&self) -> Result<QueuePairState> {
-        let (mut attributes, mut settings) =
-            (sys::ibv_qp_attr::default(), sys::ibv_qp_init_attr::default());
-        let mask = sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32;
-        // The library caches the state in the handle, without a lock.
-        let _alone = verbs_core::provider::lock(&self.core.endpoint.querying);
-        // SAFETY: the queue pair is alive, and the call only writes the two records.
-        status("ibv_query_qp", || unsafe {
-            self.context().library().ibv_query_qp(
-                self.as_raw(),
-                &mut attributes,
-                mask,
-                &mut settings,
-            )
-        })?;
+        let attributes = self.core.endpoint.query(sys::ibv_qp_attr_mask::IBV_QP_STATE.0)?;
         Ok(QueuePairState::from_raw(attributes.qp_state))
     }
 
@@ -140,7 +129,7 @@ impl<T: Transport, S: State> QueuePair<T, S> {
         self.core.sender.limits.inline as usize
     }
 
-    /// The port that it sends from.
+    /// The port that it sends from, until it [`migrate`](Self::migrate)s.
     pub fn port(&self) -> &Port {
         &self.core.endpoint.local.port
     }

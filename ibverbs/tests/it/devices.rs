@@ -136,9 +136,13 @@ fn a_small_message_limit_is_kept_on_every_path() {
     assert_eq!(refusal(a.qp.post_send(large, 0)), ErrorKind::TooLong);
 }
 
-#[test]
-fn what_a_device_lacks_is_unsupported() {
-    let network = Network::mock(Fabric::builder().profile(Profile::Rxe));
+mod lacking {
+    use super::what_a_device_lacks_is_unsupported;
+
+    like_soft_roce!(what_a_device_lacks_is_unsupported);
+}
+
+fn what_a_device_lacks_is_unsupported(network: &Network) {
     let [host, _] = network.hosts();
     let errors = [
         CompletionQueue::builder(host.context(), 1).timestamps(true).build().unwrap_err(),
@@ -146,4 +150,28 @@ fn what_a_device_lacks_is_unsupported() {
         ImplicitDomain::new(&host.domain).unwrap_err(),
     ];
     assert_eq!(errors.map(|error| error.kind()), [ErrorKind::Unsupported; 3]);
+}
+
+mod infiniband {
+    use crate::support::*;
+
+    on_network!(mlx5, [], Network::infiniband(Profile::Mlx5), a_lid_is_enough_to_connect);
+    on_network!(
+        hardware,
+        [ignore = "needs InfiniBand"],
+        Network::system(),
+        a_lid_is_enough_to_connect
+    );
+
+    fn a_lid_is_enough_to_connect(network: &Network) {
+        let [a, b] = network.hosts();
+        let [one, other] = [&a, &b].map(|host| host.builder().psn(1).build().unwrap());
+        let [to_one, to_other] = [&one, &other].map(|qp| {
+            assert_eq!(qp.port().attributes().link_layer, LinkLayer::InfiniBand);
+            let address = Address::new(qp.port().address().lid(), Gid::default());
+            QueuePairDescriptor::new(TransportKind::Rc, address, qp.qp_num(), 1).unwrap()
+        });
+        let mut a = Node { qp: one.connect(&to_other).unwrap(), host: a };
+        a.greet(&mut Node { qp: other.connect(&to_one).unwrap(), host: b });
+    }
 }

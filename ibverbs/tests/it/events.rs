@@ -102,16 +102,36 @@ fn every_subscriber_hears_of_ports_and_of_the_device() {
     }
 }
 
-#[test]
-fn an_event_names_its_queue_pair_and_is_acknowledged() {
-    let network = Network::mock(Fabric::builder());
-    let [mut a, b] = network.pair();
-    let mut events = b.host.context().events().unwrap();
-    let remote =
-        a.host.import(RegionDescriptor::new(4096, 8, 0xdead, Access::REMOTE_WRITE).unwrap());
-    a.qp.post_write(a.host.filled(b"x"), remote.slice(..).unwrap(), 1).unwrap();
-    assert_eq!(a.host.fail(1), ErrorKind::RemoteAccess);
-    await_event(&mut events, Event::AccessViolation(b.qp.id()));
+mod of_queue_pairs {
+    use crate::support::*;
+
+    beyond_soft_roce!("needs a device that raises these events, which Soft-RoCE does not":
+        an_event_names_its_queue_pair_and_is_acknowledged,
+        the_first_packet_is_announced,
+    );
+
+    fn an_event_names_its_queue_pair_and_is_acknowledged(network: &Network) {
+        let [mut a, b] = network.pair();
+        let mut events = b.host.context().events().unwrap();
+        let remote =
+            a.host.import(RegionDescriptor::new(4096, 8, 0xdead, Access::REMOTE_WRITE).unwrap());
+        a.qp.post_write(a.host.filled(b"x"), remote.slice(..).unwrap(), 1).unwrap();
+        assert_eq!(a.host.fail(1), ErrorKind::RemoteAccess);
+        await_event(&mut events, Event::AccessViolation(b.qp.id()));
+    }
+
+    fn the_first_packet_is_announced(network: &Network) {
+        let [mut a, b] = network.hosts();
+        let [sender, receiver] = [&a, &b].map(|host| host.builder().build().unwrap());
+        let mut receiver =
+            receiver.ready_to_receive(&sender.descriptor(), &ConnectOptions::new()).unwrap();
+        let mut sender = sender.connect(&receiver.descriptor()).unwrap();
+        let mut events = b.context().events().unwrap();
+        receiver.post_recv((), 1).unwrap();
+        sender.post_send((), 2).unwrap();
+        drop(a.succeed(Operation::Send, 2));
+        await_event(&mut events, Event::Established(receiver.id()));
+    }
 }
 
 #[test]
@@ -151,5 +171,24 @@ mod timestamps {
         b.post_recv(host.empty(), 3).unwrap();
         b.set_error().unwrap();
         assert_eq!(host.next().timestamp(), None);
+    }
+
+    /// Teardown waits until a whole queue's worth of records has been read.
+    #[test]
+    fn a_poll_that_an_error_cuts_short_counts_only_what_it_read() {
+        let network = Network::mock(Fabric::builder());
+        let [mut a, mut b] = network.hosts();
+        b.cq = CompletionQueue::builder(b.context(), 2 * DEPTH).timestamps(true).build().unwrap();
+        let [mut sender, mut receiver] =
+            connect(a.builder().build().unwrap(), b.builder().build().unwrap());
+        for tag in 0..3 {
+            receiver.post_recv(b.empty(), tag).unwrap();
+            sender.post_send(a.filled(b"kept"), tag).unwrap();
+            drop(a.succeed(Operation::Send, tag));
+        }
+        drop(receiver);
+        let fault = network.fabric().inject(Fault::fail_call("ibv_start_poll").nth(2));
+        (0..3).for_each(|tag| assert_eq!(b.message(tag), b"kept"));
+        assert_eq!(fault.hits(), 1);
     }
 }

@@ -1,4 +1,5 @@
-//! The same behaviour on every device. The tests on Soft-RoCE run with `--ignored`.
+//! The same behaviour on every device. The tests on Soft-RoCE run with `--ignored softroce`, and those
+//! for what it lacks with `--ignored hardware`.
 
 /// Runs each of a module's functions as a test on each verbs profile of the mock.
 macro_rules! on_the_mock {
@@ -9,12 +10,19 @@ macro_rules! on_the_mock {
     };
 }
 
-/// As `on_the_mock`, and on the mock of Soft-RoCE, and on the real one.
+/// Runs them on the mock of Soft-RoCE, and on the real one.
+macro_rules! like_soft_roce {
+    ($($test:ident),* $(,)?) => {
+        on_network!(rxe, [], Network::mock(Fabric::builder().profile(Profile::Rxe)), $($test)*);
+        on_network!(softroce, [ignore = "needs Soft-RoCE"], Network::system(), $($test)*);
+    };
+}
+
+/// Both of those.
 macro_rules! on_every_device {
     ($($test:ident),* $(,)?) => {
         on_the_mock!($($test),*);
-        on_network!(rxe, [], Network::mock(Fabric::builder().profile(Profile::Rxe)), $($test)*);
-        on_network!(softroce, [ignore = "needs Soft-RoCE"], Network::system(), $($test)*);
+        like_soft_roce!($($test),*);
     };
 }
 
@@ -51,11 +59,13 @@ mod descriptors;
 mod devices;
 mod events;
 mod faults;
+mod foreign;
 mod hazards;
 mod interop;
 mod lifecycle;
 mod memory;
 mod messages;
+mod migration;
 mod property;
 mod rma;
 mod shared;

@@ -1,6 +1,5 @@
 //! Pools, and memory that is not ours.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::support::*;
@@ -65,47 +64,6 @@ fn foreign_memory_keeps_its_owner_until_it_is_done(network: &Network) {
     assert_eq!((&bytes, Arc::strong_count(&alive)), (b"foreign", 2));
     drop(range);
     assert_eq!(Arc::strong_count(&alive), 1);
-}
-
-#[test]
-fn device_memory_is_moved_but_never_touched() {
-    let network = Network::mock(Fabric::builder());
-    let [mut a, b] = network.pair();
-    let device = Arc::new(network.fabric().device_memory(SIZE).unwrap());
-    // SAFETY: the owner keeps it allocated.
-    let foreign = unsafe { ForeignMemory::device(device.as_ptr().addr(), SIZE, device.clone()) };
-    let memory = ExposedMemory::register(&[&b.host.domain], foreign, Access::REMOTE_WRITE).unwrap();
-    let remote = a.host.import(b.host.domain.describe(&memory).unwrap());
-    a.qp.post_write(a.host.filled(b"tensor"), remote.slice(..).unwrap(), 1).unwrap();
-    drop(a.host.succeed(Operation::Write, 1));
-    let mut bytes = [0; 6];
-    assert_eq!(memory.read_at(0, &mut bytes).unwrap_err().kind(), ErrorKind::LocalAccess);
-    device.read(0, &mut bytes);
-    assert_eq!(&bytes, b"tensor");
-}
-
-#[test]
-fn a_dmabuf_is_registered_by_its_descriptor() {
-    let network = Network::mock(Fabric::builder());
-    let [mut a, b] = network.pair();
-    // SAFETY: the descriptor is new. The mock takes any file for a dmabuf.
-    let file = std::fs::File::from(unsafe {
-        OwnedFd::from_raw_fd(libc::memfd_create(c"dmabuf".as_ptr(), 0))
-    });
-    file.set_len(2 * SIZE as u64).unwrap();
-    assert!(file.as_raw_fd() >= 0);
-    // SAFETY: the descriptor holds the memory, and the address is only its name.
-    let foreign = unsafe {
-        ForeignMemory::device(0x7000_0000, SIZE, ())
-            .dmabuf(file.try_clone().unwrap().into(), SIZE as u64)
-    };
-    let memory = ExposedMemory::register(&[&b.host.domain], foreign, Access::REMOTE_WRITE).unwrap();
-    let remote = a.host.import(b.host.domain.describe(&memory).unwrap());
-    a.qp.post_write(a.host.filled(b"tensor"), remote.slice(2..).unwrap(), 1).unwrap();
-    drop(a.host.succeed(Operation::Write, 1));
-    let mut bytes = [0; 6];
-    std::os::unix::fs::FileExt::read_exact_at(&file, &mut bytes, SIZE as u64 + 2).unwrap();
-    assert_eq!(&bytes, b"tensor");
 }
 
 #[test]

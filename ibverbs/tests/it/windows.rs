@@ -11,7 +11,21 @@ on_every_device! {
     a_loan_ends_with_its_queue_pair,
     a_dropped_loan_ends_before_its_memory_is_free,
     what_cannot_be_lent_comes_back,
-    a_buffer_is_lent_only_where_its_neighbours_are_safe,
+}
+
+mod where_strict {
+    use super::{a_lent_buffers_neighbours_are_out_of_reach, a_peers_invalidation_is_reported};
+
+    beyond_soft_roce!("needs a device whose windows keep to InfiniBand's rules":
+        a_lent_buffers_neighbours_are_out_of_reach,
+        a_peers_invalidation_is_reported,
+    );
+}
+
+mod where_lax {
+    use super::a_buffer_is_lent_only_where_its_neighbours_are_safe;
+
+    like_soft_roce!(a_buffer_is_lent_only_where_its_neighbours_are_safe);
 }
 
 fn arena(node: &Node) -> ExposedMemory {
@@ -101,12 +115,20 @@ fn a_peer_can_end_its_own_access(network: &Network) {
     assert_eq!(refusal(peer.qp.post_send_with((), 5, &both)), ErrorKind::InvalidInput);
     peer.qp.post_send_with(peer.host.filled(b"done"), 5, &PLAIN.invalidate(&remote)).unwrap();
     drop(peer.host.succeed(Operation::Send, 5));
-    let reported = owner.host.succeed(Operation::Receive, 4).invalidated_rkey();
-    let is_soft_roce = !owner.host.context().attributes().strict_windows;
-    assert!(reported == Some(loan.descriptor().rkey()) || (is_soft_roce && reported.is_none()));
+    assert_eq!(owner.host.message(4), b"done");
     assert_eq!(write(&mut peer, &remote, b"too late"), Err(ErrorKind::RemoteAccess));
     loan.revoke().unwrap();
     assert_eq!(arena.revoke().unwrap()[..8], *b"finished");
+}
+
+fn a_peers_invalidation_is_reported(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let arena = arena(&owner);
+    let (loan, remote) = lend_start(&mut owner, &arena);
+    owner.receive(4);
+    peer.qp.post_send_with((), 5, &PLAIN.invalidate(&remote)).unwrap();
+    let reported = owner.host.succeed(Operation::Receive, 4).invalidated_rkey();
+    assert_eq!(reported, Some(loan.descriptor().rkey()));
 }
 
 fn a_flushed_invalidation_is_no_proof(network: &Network) {
@@ -168,17 +190,25 @@ fn what_cannot_be_lent_comes_back(network: &Network) {
     assert!(arena.revoke().is_ok());
 }
 
+fn lendable_buffer(node: &Node) -> Buffer {
+    let pool = Pool::builder(2, 64).access(Access::LENDABLE).register(&[&node.host.domain]);
+    pool.unwrap().take_copy(&[0; 8]).unwrap()
+}
+
 fn a_buffer_is_lent_only_where_its_neighbours_are_safe(network: &Network) {
     let [mut owner, mut peer] = network.pair();
-    let pool =
-        Pool::builder(2, 64).access(Access::LENDABLE).register(&[&owner.host.domain]).unwrap();
-    let (buffer, window) = (pool.take_copy(&[0; 8]).unwrap(), window(&owner));
-    if !owner.host.context().attributes().strict_windows {
-        return assert_eq!(
-            refusal(owner.qp.post_lend(window, buffer, Access::REMOTE_WRITE, 0)),
-            ErrorKind::Unsupported
-        );
-    }
+    let arena = arena(&owner);
+    let (loan, _) = lend_start(&mut owner, &arena);
+    assert_eq!(trespass(&mut peer, loan.descriptor(), 8), Ok(()));
+    assert!(!owner.host.context().attributes().strict_windows);
+    let (buffer, window) = (lendable_buffer(&owner), window(&owner));
+    let refused = owner.qp.post_lend(window, buffer, Access::REMOTE_WRITE, 0);
+    assert_eq!(refusal(refused), ErrorKind::Unsupported);
+}
+
+fn a_lent_buffers_neighbours_are_out_of_reach(network: &Network) {
+    let [mut owner, mut peer] = network.pair();
+    let (buffer, window) = (lendable_buffer(&owner), window(&owner));
     let (loan, remote) = lend(&mut owner, window, buffer, Access::REMOTE_WRITE);
     write(&mut peer, &remote, b"returned").unwrap();
     let (window, buffer) = reclaim(&mut owner, loan);

@@ -19,7 +19,16 @@ macro_rules! on_every_network {
             $(#[test]
             #[ignore = "needs Soft-RoCE"]
             fn $case() {
-                super::$case(&super::Network::softroce());
+                super::$case(&super::Network::system());
+            })*
+        }
+        mod hardware_iwarp {
+            $(#[test]
+            #[ignore = "needs two iWARP devices, at 192.0.2.1 and 192.0.2.2"]
+            fn $case() {
+                let network = super::Network::system();
+                assert!(ibverbs::devices_in(&network.library).unwrap()[0].is_iwarp());
+                super::$case(&network);
             })*
         }
     };
@@ -68,7 +77,7 @@ impl Network {
         Self::new(&fabric.cm(), ["127.0.0.1", "127.0.0.2"])
     }
 
-    fn softroce() -> Self {
+    fn system() -> Self {
         Self::new(&CmLibrary::load().unwrap(), ["192.0.2.1", "192.0.2.2"])
     }
 

@@ -63,7 +63,7 @@ impl Side {
 #[test]
 #[ignore = "needs Soft-RoCE and rping"]
 fn softroce_serves_rpings_client() {
-    let network = Network::softroce();
+    let network = Network::system();
     let mut listener = network.listen();
     let client = Rping::start("-c", listener.local_addr());
     let request = listener.wait(PATIENCE).unwrap();
@@ -87,7 +87,7 @@ fn softroce_serves_rpings_client() {
 #[test]
 #[ignore = "needs Soft-RoCE and rping"]
 fn softroce_pings_rpings_server() {
-    let network = Network::softroce();
+    let network = Network::system();
     let ([mut side, _], address) = (network.sides().unwrap(), network.listen().local_addr());
     let mut server = Rping::start("-s", address);
     let (mut qp, mut connection) = loop {
