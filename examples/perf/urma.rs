@@ -34,7 +34,7 @@ impl End for Urma {
         let builder = Jetty::builder(&cq).send_depth(case.depth);
         let jetty = builder.recv_depth(case.recv_depth()).build()?;
 
-        let peer = channel.swap(&jetty.descriptor()?.to_bytes())?;
+        let peer = channel.swap(&jetty.descriptor().to_bytes())?;
         let peer = context.import_target(&JettyDescriptor::from_bytes(&peer)?)?;
         let region = channel.swap(&context.describe(&memory.exposed)?.to_bytes())?;
         let remote = context.import_region(&RegionDescriptor::from_bytes(&region)?)?;

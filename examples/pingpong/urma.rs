@@ -40,7 +40,7 @@ impl End for Urma {
         let cq = CompletionQueue::new(&context, 16)?;
         let jetty = Jetty::builder(&cq).send_depth(4).recv_depth(4).build()?;
 
-        let peer = channel.swap(&jetty.descriptor()?.to_bytes())?;
+        let peer = channel.swap(&jetty.descriptor().to_bytes())?;
         let peer = context.import_target(&JettyDescriptor::from_bytes(&peer)?)?;
         let region = channel.swap(&context.describe(&memory)?.to_bytes())?;
         let remote = context.import_region(&RegionDescriptor::from_bytes(&region)?)?;

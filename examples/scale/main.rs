@@ -76,7 +76,7 @@ fn on_verbs(devices: &Devices, what: &str, count: u32) -> Result {
 }
 
 fn on_urma(devices: &Devices, what: &str, count: u32) -> Result {
-    use urma::{CompletionQueue, Jetty, ReceiveQueue};
+    use urma::{CompletionQueue, Jetty, SharedReceiveQueue};
 
     let chosen = devices.urma(0)?;
     println!("{count} {what} on {}", chosen.description);
@@ -84,7 +84,7 @@ fn on_urma(devices: &Devices, what: &str, count: u32) -> Result {
     let jetties = if what == "connections" { count } else { 1 };
     let mut cq =
         CompletionQueue::new(&context, jetties.saturating_add(SHARED_DEPTH).saturating_mul(2))?;
-    let shared = ReceiveQueue::new(&cq, SHARED_DEPTH)?;
+    let shared = SharedReceiveQueue::new(&cq, SHARED_DEPTH)?;
     let builder = Jetty::builder(&cq).send_depth(1).receive_queue(&shared);
     match what {
         "connections" => {
@@ -98,7 +98,7 @@ fn on_urma(devices: &Devices, what: &str, count: u32) -> Result {
         }
         "peers" => {
             let jetty = builder.build()?;
-            let descriptor = jetty.descriptor()?;
+            let descriptor = jetty.descriptor();
             measure(count, || Ok(context.import_target::<urma::Rm>(&descriptor)?), || Ok(()))
         }
         _ => regions(&context, what, count),

@@ -158,7 +158,7 @@ impl End for Urma {
         // A silent peer is given up after one second, not eight.
         let queue =
             urma::Jetty::builder(&cq).send_depth(DEPTH).recv_depth(DEPTH).err_timeout(8).build()?;
-        let peer = urma::JettyDescriptor::from_bytes(&talk.swap(&queue.descriptor()?.to_bytes())?)?;
+        let peer = urma::JettyDescriptor::from_bytes(&talk.swap(&queue.descriptor().to_bytes())?)?;
         Ok(Self { peer: domain.import_target(&peer)?, queue, cq, remote: None, domain })
     }
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use rdma_examples::{Arguments, Devices, Fabric, Result, Selection};
 use urma::{
-    CompletionQueue, Context, Demux, Jetty, JettyDescriptor, Operation, Pool, ReceiveQueue, Target,
+    CompletionQueue, Context, Demux, Jetty, JettyDescriptor, Operation, Pool, SharedReceiveQueue,
+    Target,
 };
 
 const USAGE: &str = "\
@@ -49,7 +50,7 @@ fn urma_events(mut arguments: Arguments) -> Result {
 
     let client = Client::new(&theirs.device.open()?)?;
     let (server, jetties) =
-        Server::new(&ours.device.open()?, connections, &client.jetty.descriptor()?)?;
+        Server::new(&ours.device.open()?, connections, &client.jetty.descriptor())?;
     let wakes = std::thread::scope(|scope| {
         let serving = scope.spawn(|| server.serve(messages));
         let called = client.call(&jetties, messages);
@@ -80,12 +81,12 @@ impl Server {
         let capacity = count.saturating_mul(SEND_DEPTH + 1).saturating_add(SHARED_DEPTH);
         let cq = CompletionQueue::builder(context, capacity).events(true).build()?;
         let pool = Pool::new(context, 2 * SHARED_DEPTH as usize, MESSAGE_SIZE)?;
-        let shared = ReceiveQueue::builder(&cq, SHARED_DEPTH).refill_from(&pool).build()?;
+        let shared = SharedReceiveQueue::builder(&cq, SHARED_DEPTH).refill_from(&pool).build()?;
         let builder = Jetty::builder(&cq).send_depth(SEND_DEPTH).receive_queue(&shared);
         let (mut connections, mut descriptors) = (Demux::new(), Vec::new());
         for _ in 0..count {
             let jetty = builder.build()?;
-            descriptors.push(jetty.descriptor()?);
+            descriptors.push(jetty.descriptor());
             connections.insert(jetty.id(), Connection { jetty, echoed: 0 });
         }
         Ok((Self { connections, client: context.import_target(client)?, cq }, descriptors))

@@ -117,7 +117,7 @@ async fn urma(rounds: usize) -> Result<usize> {
     let (driver, depth) = (Driver::spawn_with(queue, Polling::busy())?, DEPTH as u32);
     let jetty = Jetty::builder(&driver).send_depth(depth).recv_depth(depth).build()?;
     let jetty = AsyncJetty::new(&driver, jetty)?;
-    let itself = context.import_target_async(&jetty.descriptor()?).await?;
+    let itself = context.import_target_async(&jetty.descriptor()).await?;
     rounds!(&context, rounds, jetty, &itself)
 }
 

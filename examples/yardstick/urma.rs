@@ -1,7 +1,7 @@
 //! The loops on liburma, with each RM jetty sending to itself.
 
 use rdma_examples::Result;
-use urma::{CompletionQueue, Demux, Device, Jetty, JettyBuilder, Pool, ReceiveQueue, Target};
+use urma::{CompletionQueue, Demux, Device, Jetty, JettyBuilder, Pool, SharedReceiveQueue, Target};
 
 use crate::buffers::{Buffers, drain, fill, for_each_message, tagged};
 use crate::{DEPTH, Loop, SIZE};
@@ -21,7 +21,8 @@ pub fn run(which: Loop, rounds: usize) -> Result<usize> {
         Loop::Single => single(&mut looped(&builder)?, &mut cq, buffers, rounds),
         Loop::Batch => batch(&mut looped(&builder)?, &mut cq, buffers, rounds),
         Loop::Demux { is_shared, .. } => {
-            let shared = is_shared.then(|| ReceiveQueue::new(&cq, DEPTH as u32)).transpose()?;
+            let shared =
+                is_shared.then(|| SharedReceiveQueue::new(&cq, DEPTH as u32)).transpose()?;
             let builder = shared.iter().fold(builder, JettyBuilder::receive_queue);
             let mut jetties =
                 (0..connections).map(|_| looped(&builder)).collect::<Result<Vec<_>>>()?;
@@ -32,7 +33,7 @@ pub fn run(which: Loop, rounds: usize) -> Result<usize> {
 
 fn looped(builder: &JettyBuilder) -> Result<Looped> {
     let jetty = builder.build()?;
-    let itself = jetty.context().import_target(&jetty.descriptor()?)?;
+    let itself = jetty.context().import_target(&jetty.descriptor())?;
     Ok((jetty, itself))
 }
 

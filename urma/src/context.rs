@@ -10,6 +10,7 @@ use verbs_core::provider::{DomainId, Subscribers, leak, set_nonblocking};
 
 use crate::call::{Raw, pointer, status};
 use crate::device::Scan;
+use crate::event::Role;
 use crate::{
     BondingLevel, BondingMode, ConnectionId, ContextOptions, Device, DeviceAttributes, Eid,
     EidEntry, Error, ErrorKind, Event, Library, Result, TpType, TransportMode, sys,
@@ -33,7 +34,7 @@ pub(crate) struct Shared {
     /// Bonding then keeps each request, and what it points to, to post it again on another path.
     pub is_multipath: bool,
     /// The connection of each queue that an event may name, by its handle's address.
-    pub subjects: Mutex<HashMap<usize, ConnectionId>>,
+    pub subjects: Mutex<HashMap<usize, (Role, ConnectionId)>>,
     /// Its lock keeps event readers apart, so that a readable descriptor means an event.
     pub subscribers: Mutex<Subscribers<Event>>,
     /// The library's descriptors are known to be laid out as ours.

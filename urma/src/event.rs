@@ -9,33 +9,34 @@ use verbs_core::provider::{Deadline, MOST_WAITING_EVENTS, Subscription, lock, wa
 use crate::call::failure;
 use crate::{ConnectionId, Context, Error, ErrorKind, Result, sys};
 
-/// Something that happened to a device or one of its objects. It is already acknowledged.
+/// Something that happened to a device or one of its objects. It is already acknowledged. Objects
+/// are named by their `id()`, and by [`ConnectionId::NONE`] if they were not made through this context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[doc(alias = "urma_async_event_t")]
 pub enum Event {
-    /// The completion queue with this number has failed, and its queues with it.
-    CompletionQueueFailed(u32),
-    /// A jetty has failed. Close it to get its buffers back.
+    /// A completion queue has failed, and its queues with it.
+    CompletionQueueFailed(ConnectionId),
+    /// A jetty, or its own receive queue, has failed. Close it to get its buffers back.
     JettyFailed(ConnectionId),
     /// A send queue has failed. Close it to get its buffers back.
     SendQueueFailed(ConnectionId),
-    /// A receive queue has failed. A jetty's own receive queue has the jetty's id.
-    ReceiveQueueFailed(ConnectionId),
-    /// A receive queue has fallen below its [limit](crate::ReceiveQueue::set_limit).
-    ReceiveQueueLow(ConnectionId),
-    /// The group with this number has failed.
-    GroupFailed(u32),
+    /// A shared receive queue has failed.
+    SharedQueueFailed(ConnectionId),
+    /// A shared receive queue has fallen below its [limit](crate::SharedReceiveQueue::set_limit).
+    SharedQueueLow(ConnectionId),
+    /// A group has failed.
+    GroupFailed(ConnectionId),
     /// This port carries traffic again.
-    PortActive(u32),
+    PortActive(u8),
     /// This port has lost its link.
-    PortDown(u32),
+    PortDown(u8),
     /// The EID at this index of the device's table has changed.
     EidChanged(u32),
     /// The device has failed. Close everything.
     DeviceFailed,
     /// An event of a type that this release does not know.
-    Other(u32),
+    Other(sys::urma_async_event_type_t),
     /// This many events were discarded, because 4,096 were waiting already.
     Missed(u64),
 }
@@ -102,41 +103,41 @@ impl Context {
             (sys::URMA_FAIL, errno) => return Err(Error::os("urma_get_async_event", errno)),
             (code, _) => return Err(failure("urma_get_async_event", code)),
         }
+        let event = self.interpret(&raw);
         // SAFETY: deleting the event's object waits for the acknowledgement, which is given once.
-        unsafe {
-            let event = self.interpret(&raw);
-            self.library().urma_ack_async_event(&mut raw);
-            Ok(Some(event))
-        }
+        unsafe { self.library().urma_ack_async_event(&mut raw) };
+        Ok(Some(event))
     }
 
-    /// # Safety
-    ///
-    /// The event must be liburma's, and not yet acknowledged.
-    unsafe fn interpret(&self, raw: &sys::urma_async_event_t) -> Event {
+    fn interpret(&self, raw: &sys::urma_async_event_t) -> Event {
         // SAFETY: the union was zeroed, and its members are plain addresses and integers.
         let (address, number) = unsafe { (raw.element.jetty.addr(), raw.element.port_id) };
-        let id = lock(&self.0.subjects).get(&address).copied().unwrap_or(ConnectionId::NONE);
+        let subject = lock(&self.0.subjects).get(&address).copied();
+        let id = subject.map_or(ConnectionId::NONE, |(_, id)| id);
         match raw.event_type {
-            // SAFETY: the type says which object the event names, and it is still live.
-            sys::URMA_EVENT_JFC_ERR if address != 0 => unsafe {
-                Event::CompletionQueueFailed((*raw.element.jfc).jfc_id.id)
-            },
-            // SAFETY: as above.
-            sys::URMA_EVENT_JETTY_GRP_ERR if address != 0 => unsafe {
-                Event::GroupFailed((*raw.element.jetty_grp).jetty_grp_id.id)
-            },
+            sys::URMA_EVENT_JFC_ERR => Event::CompletionQueueFailed(id),
+            sys::URMA_EVENT_JETTY_GRP_ERR => Event::GroupFailed(id),
             sys::URMA_EVENT_JETTY_ERR => Event::JettyFailed(id),
             sys::URMA_EVENT_JFS_ERR => Event::SendQueueFailed(id),
-            sys::URMA_EVENT_JFR_ERR => Event::ReceiveQueueFailed(id),
-            sys::URMA_EVENT_JFR_LIMIT | sys::URMA_EVENT_JETTY_LIMIT => Event::ReceiveQueueLow(id),
-            sys::URMA_EVENT_PORT_ACTIVE => Event::PortActive(number),
-            sys::URMA_EVENT_PORT_DOWN => Event::PortDown(number),
+            sys::URMA_EVENT_JFR_ERR => match subject {
+                Some((Role::PartOfJetty, _)) => Event::JettyFailed(id),
+                _ => Event::SharedQueueFailed(id),
+            },
+            sys::URMA_EVENT_JFR_LIMIT | sys::URMA_EVENT_JETTY_LIMIT => Event::SharedQueueLow(id),
+            sys::URMA_EVENT_PORT_ACTIVE => Event::PortActive(number as u8),
+            sys::URMA_EVENT_PORT_DOWN => Event::PortDown(number as u8),
             sys::URMA_EVENT_EID_CHANGE => Event::EidChanged(number),
             sys::URMA_EVENT_DEV_FATAL => Event::DeviceFailed,
-            other => Event::Other(other.0),
+            other => Event::Other(other),
         }
     }
+}
+
+/// Whether an object is one that the user holds.
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Whole,
+    PartOfJetty,
 }
 
 /// Lets events name a queue by its connection. Drop it before the queue's handle is freed.
@@ -146,8 +147,8 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    pub fn new<T>(context: &Context, handle: *mut T, id: ConnectionId) -> Self {
-        lock(&context.0.subjects).insert(handle.addr(), id);
+    pub fn new<T>(context: &Context, handle: *mut T, role: Role, id: ConnectionId) -> Self {
+        lock(&context.0.subjects).insert(handle.addr(), (role, id));
         Self { context: context.clone(), address: handle.addr() }
     }
 }

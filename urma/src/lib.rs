@@ -14,7 +14,7 @@
 //! jetty.post_recv(pool.take()?, 0)?;
 //!
 //! // Descriptors travel by any means, such as TCP.
-//! let theirs = exchange(jetty.descriptor()?.to_bytes());
+//! let theirs = exchange(jetty.descriptor().to_bytes());
 //! let peer = context.import_target(&JettyDescriptor::from_bytes(&theirs)?)?;
 //! jetty.post_send(&peer, pool.take_copy(b"hello")?, 1)?;
 //! for completion in cq.wait(None)? {
@@ -28,7 +28,7 @@
 //! |---|---|
 //! | JFC, with its JFCE | [`CompletionQueue`] |
 //! | Jetty | [`Jetty`], or [`UnboundJetty`] until an RC jetty is bound |
-//! | JFS, JFR, jetty group | [`SendQueue`], [`ReceiveQueue`], [`JettyGroup`] |
+//! | JFS, JFR, jetty group | [`SendQueue`], [`SharedReceiveQueue`], [`JettyGroup`] |
 //! | Segment and token id | [`Pool`], [`ExposedMemory`] |
 //! | Imported jetty, imported segment | [`Target`], [`RemoteRegion`] |
 
@@ -67,8 +67,8 @@ pub use log::forward_log;
 pub use mode::{Connectionless, Mode, Rc, Rm, TpType, TransportMode, Um};
 pub use options::{BondingLevel, BondingMode, ContextOptions};
 pub use queue::{
-    Jetty, JettyBuilder, JettyGroup, ReceiveQueue, ReceiveQueueBuilder, SendQueue,
-    SendQueueBuilder, UnboundJetty,
+    Jetty, JettyBuilder, JettyGroup, SendQueue, SendQueueBuilder, SharedReceiveQueue,
+    SharedReceiveQueueBuilder, SharedReceiveQueueHandle, UnboundJetty,
 };
 pub use remote::{RemoteRegion, RemoteSlice};
 pub use send::{AtomicValue, Batch, Notify, Placement, SendOptions};

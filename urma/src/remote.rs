@@ -98,6 +98,9 @@ impl fmt::Debug for RemoteRegion {
 }
 
 /// A part of a [`RemoteRegion`]. A request keeps the region imported until it completes.
+///
+/// Unlike its namesakes on the other fabrics, it borrows the region: a URMA request names the import
+/// itself, not a key.
 #[derive(Clone, Copy)]
 pub struct RemoteSlice<'a> {
     pub(crate) segment: &'a Arc<ImportedSegment>,

@@ -67,7 +67,7 @@ impl ImportedJetty {
         // extension that it announces.
         let imported = unsafe {
             match descriptor.kind {
-                TargetKind::ReceiveQueue => pointer("urma_import_jfr", || {
+                TargetKind::SharedReceiveQueue => pointer("urma_import_jfr", || {
                     library.urma_import_jfr(raw, blob.as_mut_ptr(), &mut token)
                 }),
                 _ => pointer("urma_import_jetty", || {
@@ -92,7 +92,7 @@ impl Drop for ImportedJetty {
             // SAFETY: every request and binding that named the target held it, so none is left.
             let outcome = unsafe {
                 match kind {
-                    TargetKind::ReceiveQueue => {
+                    TargetKind::SharedReceiveQueue => {
                         status("urma_unimport_jfr", library.urma_unimport_jfr(raw))
                     }
                     _ => status("urma_unimport_jetty", library.urma_unimport_jetty(raw)),

@@ -11,7 +11,7 @@
 //! let jetty = AsyncJetty::new(&driver, Jetty::builder(&driver).build()?)?;
 //! jetty.post_recv(pool.take()?).await?;
 //!
-//! let theirs = JettyDescriptor::from_bytes(&exchange(jetty.descriptor()?.to_bytes()))?;
+//! let theirs = JettyDescriptor::from_bytes(&exchange(jetty.descriptor().to_bytes()))?;
 //! let peer = context.import_target_async(&theirs).await?;
 //! let buffer = jetty.send(&peer, pool.take_copy(b"hello")?).await?;
 //! let reply = jetty.next_message().await?;
@@ -100,7 +100,7 @@ macro_rules! one_sided {
 
 impl<M: Mode> AsyncJetty<M> {
     /// Describes it, for a peer to import.
-    pub fn descriptor(&self) -> Result<JettyDescriptor> {
+    pub fn descriptor(&self) -> JettyDescriptor {
         self.with(|jetty| jetty.descriptor())
     }
 }

@@ -39,7 +39,7 @@ promise! { crosses_threads in ::ibverbs:
     cm::Handshake, cm::Connection, tokio::AsyncQueuePair,
 }
 promise! { crosses_threads in ::urma:
-    Context, Jetty, UnboundJetty, JettyBuilder, JettyGroup, SendQueue, ReceiveQueue, Target, Events,
+    Context, Jetty, UnboundJetty, JettyBuilder, JettyGroup, SendQueue, SharedReceiveQueue, Target, Events,
     tokio::AsyncJetty,
 }
 promise! { crosses_threads in ::efa:

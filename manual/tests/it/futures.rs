@@ -48,7 +48,7 @@ async fn urma() -> Result<()> {
     let jetty = AsyncJetty::new(&driver, Jetty::builder(&driver).build()?)?;
     jetty.post_recv(pool.take()?).await?;
 
-    let theirs = JettyDescriptor::from_bytes(&exchange(jetty.descriptor()?.to_bytes()))?;
+    let theirs = JettyDescriptor::from_bytes(&exchange(jetty.descriptor().to_bytes()))?;
     let peer = context.import_target_async(&theirs).await?;
     let buffer = jetty.send(&peer, pool.take_copy(b"hello")?).await?;
     let reply = jetty.next_message().await?;

@@ -13,7 +13,7 @@ fn a_first_message_and_an_atomic() -> Result<()> {
     jetty.post_recv(pool.take()?, 0)?;
 
     // Descriptors travel by any means, such as TCP.
-    let theirs = exchange(jetty.descriptor()?.to_bytes());
+    let theirs = exchange(jetty.descriptor().to_bytes());
     let peer = context.import_target(&JettyDescriptor::from_bytes(&theirs)?)?;
     jetty.post_send(&peer, pool.take_copy(b"hello")?, 1)?;
     for completion in cq.wait(None)? {

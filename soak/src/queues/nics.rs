@@ -108,8 +108,8 @@ impl Nic for Urma {
         let build =
             |nic: &Self| urma::Jetty::builder(&nic.0).send_depth(DEPTH).recv_depth(DEPTH).build();
         let (first, second) = (build(a)?, build(b)?);
-        let to_a = b.1.import_target(&first.descriptor()?)?;
-        let to_b = a.1.import_target(&second.descriptor()?)?;
+        let to_a = b.1.import_target(&first.descriptor())?;
+        let to_b = a.1.import_target(&second.descriptor())?;
         Ok([
             (first, to_b, a.1.import_region(&b.1.describe(in_b)?)?),
             (second, to_a, b.1.import_region(&a.1.describe(in_a)?)?),

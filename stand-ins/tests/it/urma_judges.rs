@@ -18,7 +18,7 @@ fn exercise() -> urma::Result<()> {
     let context = Device::first()?.open()?;
     let mut cq = CompletionQueue::builder(&context, 512).events(true).build()?;
     let (mut jetty, pool) = (Jetty::builder(&cq).build()?, Pool::new(&context, 2, 64)?);
-    let itself = context.import_target(&jetty.descriptor()?)?;
+    let itself = context.import_target(&jetty.descriptor())?;
     jetty.post_recv(pool.take()?, 0)?;
     jetty.post_send(&itself, pool.take_copy(b"echo")?, 0)?;
     for _ in 0..2 {

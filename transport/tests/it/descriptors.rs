@@ -64,7 +64,7 @@ fn the_fields_are_where_the_page_says() {
 
     let jetty =
         urma::JettyDescriptor::from_bytes(&documented("wire-formats.md", "URMA jetty")).unwrap();
-    assert_eq!((jetty.id().eid, jetty.id().number), (address.into(), 1025));
+    assert_eq!((jetty.jetty_id().eid, jetty.jetty_id().number), (address.into(), 1025));
     assert_eq!((jetty.kind(), jetty.mode()), (urma::TargetKind::Jetty, urma::TransportMode::Rm));
     let region =
         urma::RegionDescriptor::from_bytes(&documented("wire-formats.md", "URMA region")).unwrap();

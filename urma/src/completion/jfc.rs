@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::{fmt, ptr};
 
-use verbs_core::provider::{AnyOrder, Ledger, leak};
+use verbs_core::provider::{AnyOrder, Connection, Ledger, leak};
 
 use super::Record;
 use super::channel::Channel;
@@ -12,8 +12,9 @@ use super::gate::Gate;
 use super::peers::Peers;
 use super::purge::Claims;
 use crate::call::{Raw, pointer, status};
+use crate::event::{Role, Subject};
 use crate::queue::Jfr;
-use crate::{Context, Result, sys};
+use crate::{ConnectionId, Context, Result, sys};
 
 /// Names a [`CompletionQueue`](crate::CompletionQueue) to the builders of queues, on any thread. It
 /// cannot poll.
@@ -26,6 +27,9 @@ pub(crate) struct Jfc {
     pub raw: Raw<sys::urma_jfc_t>,
     pub ledger: Ledger<AnyOrder>,
     pub channel: Option<Channel>,
+    /// `None` only while the JFC is dropped.
+    subject: Option<Subject>,
+    name: Connection,
     pub context: Context,
 }
 
@@ -63,12 +67,15 @@ impl Jfc {
         let raw = pointer("urma_create_jfc", || unsafe {
             context.library().urma_create_jfc(context.as_raw(), &mut config)
         })?;
-        Ok(Self { gate: Gate::default(), raw, ledger, channel, context: context.clone() })
+        let (name, context) = (Connection::fresh(), context.clone());
+        let subject = Some(Subject::new(&context, raw.get(), Role::Whole, name.id()));
+        Ok(Self { gate: Gate::default(), raw, ledger, channel, subject, name, context })
     }
 }
 
 impl Drop for Jfc {
     fn drop(&mut self) {
+        self.subject = None;
         // SAFETY: every queue holds its JFC, so none is left, and every event was acknowledged.
         let code = unsafe { self.context.library().urma_delete_jfc(self.raw.get()) };
         if let Err(error) = status("urma_delete_jfc", code) {
@@ -78,6 +85,11 @@ impl Drop for Jfc {
 }
 
 impl CompletionQueueHandle {
+    /// Names the queue in [`Event`](crate::Event)s.
+    pub fn id(&self) -> ConnectionId {
+        self.0.name.id()
+    }
+
     /// Its context.
     #[inline]
     pub fn context(&self) -> &Context {

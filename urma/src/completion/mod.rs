@@ -216,7 +216,12 @@ impl CompletionQueue {
         self.reader.handle.capacity()
     }
 
-    /// Its number, as [`Event::CompletionQueueFailed`](crate::Event) gives it.
+    /// Names the queue in [`Event`](crate::Event)s.
+    pub fn id(&self) -> ConnectionId {
+        self.reader.handle.id()
+    }
+
+    /// The device's number for it, as in liburma's log. Numbers are reused.
     pub fn number(&self) -> u32 {
         // SAFETY: the JFC is live, and its id never changes.
         unsafe { (*self.as_raw()).jfc_id.id }
@@ -272,6 +277,7 @@ impl fmt::Debug for CompletionQueue {
 
 /// The completions of one poll.
 #[derive(Debug)]
+#[must_use = "completions that are not taken wait for the next poll"]
 pub struct Completions<'a>(provider::Completions<'a, Record>);
 
 impl Iterator for Completions<'_> {

@@ -179,6 +179,12 @@ impl Details {
         (self.is_message && has_one).then_some(self.immediate)
     }
 
+    /// Whether a peer's write with an immediate used up this receive.
+    #[inline]
+    pub fn is_remote_write(&self) -> bool {
+        self.remote_write_len().is_some()
+    }
+
     /// If a peer's write with an immediate used up this receive, how many bytes it wrote to exposed
     /// memory. The receive's own buffer is then empty.
     #[inline]

@@ -14,8 +14,8 @@ const FORMAT: Format = Format { fabric: Fabric::Urma, kind: 1, version: 1, name:
 #[non_exhaustive]
 #[doc(alias = "urma_target_type_t")]
 pub enum TargetKind {
-    /// A [`ReceiveQueue`](crate::ReceiveQueue).
-    ReceiveQueue = 0,
+    /// A [`SharedReceiveQueue`](crate::SharedReceiveQueue).
+    SharedReceiveQueue = 0,
     /// A [`Jetty`](crate::Jetty).
     Jetty = 1,
     /// A [`JettyGroup`](crate::JettyGroup).
@@ -50,7 +50,7 @@ impl JettyDescriptor {
     }
 
     /// Its address and number, as [`remote_id`](crate::Details::remote_id) reports its messages.
-    pub fn id(&self) -> JettyId {
+    pub fn jetty_id(&self) -> JettyId {
         self.id
     }
 
@@ -82,7 +82,7 @@ impl JettyDescriptor {
         let (eid, uasid, number) = (Eid::from_bytes(reader.array()?), reader.u32()?, reader.u32()?);
         let [kind, mode, is_bonded] = reader.array()?;
         let (token, extension) = (reader.u32()?, reader.blob()?);
-        let kinds = [TargetKind::ReceiveQueue, TargetKind::Jetty, TargetKind::Group];
+        let kinds = [TargetKind::SharedReceiveQueue, TargetKind::Jetty, TargetKind::Group];
         let kind = kinds.into_iter().find(|&known| known as u8 == kind);
         let kind = kind.ok_or_else(|| FORMAT.invalid("its kind of target is unknown"))?;
         let mode = TransportMode::ALL.into_iter().find(|&known| known as u8 == mode);
@@ -92,7 +92,7 @@ impl JettyDescriptor {
             TargetKind::Group => {
                 mode == TransportMode::Rm && is_bonded == 0 && extension.is_empty()
             }
-            TargetKind::ReceiveQueue => {
+            TargetKind::SharedReceiveQueue => {
                 mode != TransportMode::Rc && is_bonded <= 1 && extension.is_empty()
             }
         };
@@ -117,7 +117,7 @@ impl JettyDescriptor {
         let (type_, policy) = match self.kind {
             TargetKind::Jetty => (sys::URMA_JETTY, sys::URMA_JETTY_GRP_POLICY_RR),
             TargetKind::Group => (sys::URMA_JETTY_GROUP, sys::URMA_JETTY_GRP_POLICY_HASH_HINT),
-            TargetKind::ReceiveQueue => {
+            TargetKind::SharedReceiveQueue => {
                 return Blob::new(sys::urma_rjfr_t { jfr_id: id, trans_mode, flag, tp_type }, &[]);
             }
         };

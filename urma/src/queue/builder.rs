@@ -12,9 +12,10 @@ use super::endpoint::Plan;
 use super::jfr::Jfr;
 use super::settings::{ReceiveSettings, SendSettings, receive_setters, send_setters};
 use crate::call::pointer;
+use crate::event::Role;
 use crate::{
     CompletionQueue, CompletionQueueHandle, ConnectionId, Context, Error, Jetty, JettyGroup, Mode,
-    ReceiveQueue, Result, Rm, TransportMode, Um, UnboundJetty, sys,
+    Result, Rm, SharedReceiveQueueHandle, TransportMode, Um, UnboundJetty, sys,
 };
 
 /// The settings of a [`Jetty`]. One builder can make many.
@@ -25,7 +26,7 @@ pub struct JettyBuilder {
     recv_queue: CompletionQueueHandle,
     send: SendSettings,
     receive: ReceiveSettings,
-    shared: Option<ReceiveQueue>,
+    shared: Option<SharedReceiveQueueHandle>,
     group: Option<JettyGroup>,
 }
 
@@ -73,8 +74,8 @@ impl JettyBuilder {
     }
 
     /// Takes its receives from a shared queue, whose settings and completion queue then apply.
-    pub fn receive_queue(mut self, queue: &ReceiveQueue) -> Self {
-        self.shared = Some(queue.clone());
+    pub fn receive_queue(mut self, queue: &impl AsRef<SharedReceiveQueueHandle>) -> Self {
+        self.shared = Some(queue.as_ref().clone());
         self
     }
 
@@ -134,9 +135,9 @@ impl JettyBuilder {
             })?;
             Ok((Handle::Jetty(raw), membership))
         })?;
-        let jetty = Jetty::new(sender, jfr);
-        if !context.0.has_known_layout.load(Ordering::Relaxed) {
-            jetty.descriptor()?;
+        let mut jetty = Jetty::new(sender, jfr);
+        if context.is_bonding() || !context.0.has_known_layout.load(Ordering::Relaxed) {
+            jetty.read_extension()?;
             context.0.has_known_layout.store(true, Ordering::Relaxed);
         }
         Ok(jetty)
@@ -148,7 +149,7 @@ impl JettyBuilder {
         let Some(shared) = &self.shared else {
             context.check_same("create", self.recv_queue.context())?;
             let config = self.receive.to_raw(&self.recv_queue, mode)?;
-            let jfr = Jfr::new(&self.recv_queue, mode, config, owner)?;
+            let jfr = Jfr::new(&self.recv_queue, mode, config, Role::PartOfJetty, owner)?;
             return jfr.open(&config, owner, false).map(Arc::new);
         };
         context.check_same("create", shared.context())?;

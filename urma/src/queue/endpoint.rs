@@ -12,7 +12,7 @@ use super::teardown::{Report, Spare};
 use super::with_fresh_number;
 use crate::call::Raw;
 use crate::completion::{Claim, Side};
-use crate::event::Subject;
+use crate::event::{Role, Subject};
 use crate::send::{Limits, Sender};
 use crate::target::ImportedJetty;
 use crate::{CompletionQueueHandle, ConnectionId, Library, Result, TransportMode, sys};
@@ -114,8 +114,8 @@ impl Plan<'_> {
         endpoint._marker_room = Some(marker_room);
         endpoint.claims = endpoint.queues().map(|queue| Claim::new(queue, number)).into();
         endpoint.subject = Some(match endpoint.handle {
-            Handle::Jetty(raw) => Subject::new(context, raw.get(), connection.id()),
-            Handle::Jfs(raw) => Subject::new(context, raw.get(), connection.id()),
+            Handle::Jetty(raw) => Subject::new(context, raw.get(), Role::Whole, connection.id()),
+            Handle::Jfs(raw) => Subject::new(context, raw.get(), Role::Whole, connection.id()),
         });
         Ok(Sender::new(requests, endpoint, Limits::new(context, mode, settings.max_inline_data)))
     }

@@ -3,9 +3,15 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use verbs_core::provider::Connection;
+
 use crate::call::{Raw, pointer, status};
+use crate::event::{Role, Subject};
 use crate::segment::random_token;
-use crate::{Context, Error, ErrorKind, JettyDescriptor, Result, TargetKind, TransportMode, sys};
+use crate::{
+    ConnectionId, Context, Error, ErrorKind, JettyDescriptor, JettyId, Result, TargetKind,
+    TransportMode, sys,
+};
 
 /// RM jetties behind one address. A message's [`target_hint`](crate::SendOptions::target_hint) picks
 /// the member. Jetties join through [`JettyBuilder::group`](crate::JettyBuilder::group), and keep it.
@@ -17,6 +23,9 @@ struct Group {
     raw: Raw<sys::urma_jetty_grp_t>,
     token: u32,
     members: Mutex<u32>,
+    /// `None` only while the group is dropped.
+    subject: Option<Subject>,
+    name: Connection,
     context: Context,
 }
 
@@ -39,7 +48,9 @@ impl JettyGroup {
         let raw = pointer("urma_create_jetty_grp", || unsafe {
             context.library().urma_create_jetty_grp(context.as_raw(), &mut config)
         })?;
-        Ok(Self(Arc::new(Group { raw, token, members: Mutex::new(0), context: context.clone() })))
+        let (name, members, context) = (Connection::fresh(), Mutex::new(0), context.clone());
+        let subject = Some(Subject::new(&context, raw.get(), Role::Whole, name.id()));
+        Ok(Self(Arc::new(Group { raw, token, members, subject, name, context })))
     }
 
     /// Describes it, for a peer to [`import_target`](Context::import_target).
@@ -48,9 +59,14 @@ impl JettyGroup {
         JettyDescriptor::new(self.context(), kind, self.raw_id(), mode, self.token())
     }
 
-    /// Its number, as [`Event::GroupFailed`](crate::Event) gives it.
-    pub fn number(&self) -> u32 {
-        self.raw_id().id
+    /// Names the group in [`Event`](crate::Event)s.
+    pub fn id(&self) -> ConnectionId {
+        self.0.name.id()
+    }
+
+    /// Its address and number.
+    pub fn local_id(&self) -> JettyId {
+        JettyId::from_raw(self.raw_id())
     }
 
     /// Its context.
@@ -97,6 +113,7 @@ impl Drop for Membership {
 
 impl Drop for Group {
     fn drop(&mut self) {
+        self.subject = None;
         // SAFETY: every member holds the group, so none is left.
         let code = unsafe { self.context.library().urma_delete_jetty_grp(self.raw.get()) };
         self.context.leak_unless("a jetty group", status("urma_delete_jetty_grp", code));
@@ -105,6 +122,6 @@ impl Drop for Group {
 
 impl fmt::Debug for JettyGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("JettyGroup").field(&self.number()).finish()
+        f.debug_tuple("JettyGroup").field(&self.local_id()).finish()
     }
 }

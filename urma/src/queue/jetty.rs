@@ -26,18 +26,20 @@ pub struct Jetty<M = Rm> {
     /// Dropped first, so that teardown holds the last reference to a JFR of the jetty's own.
     jfr: Arc<Jfr>,
     pub(crate) sender: Sender,
+    /// What a bonding device adds to its descriptor.
+    extension: Vec<u8>,
     mode: PhantomData<M>,
 }
 
 impl<M: Mode> Jetty<M> {
     /// `jfr` must be open.
     pub(super) fn new(sender: Sender, jfr: Arc<Jfr>) -> Self {
-        Self { jfr, sender, mode: PhantomData }
+        Self { jfr, sender, extension: Vec::new(), mode: PhantomData }
     }
 
     /// Offers `sink` for one message. The completion has `tag`, and gives `sink` back filled.
     ///
-    /// With a shared [`ReceiveQueue`](crate::ReceiveQueue), any of its jetties may get it.
+    /// With a shared [`SharedReceiveQueue`](crate::SharedReceiveQueue), any of its jetties may get it.
     #[inline(always)]
     #[doc(alias = "urma_post_jetty_recv_wr")]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
@@ -47,24 +49,29 @@ impl<M: Mode> Jetty<M> {
 
     /// Describes it, for a peer to import or bind to.
     #[doc(alias = "urma_get_rjetty")]
-    pub fn descriptor(&self) -> Result<JettyDescriptor> {
-        const CALL: &str = "urma_get_rjetty";
+    pub fn descriptor(&self) -> JettyDescriptor {
         let (id, token) = (self.sender.endpoint().id, self.jfr.token);
         let bare = JettyDescriptor::new(self.context(), TargetKind::Jetty, id, M::MODE, token);
+        JettyDescriptor { extension: self.extension.clone(), ..bare }
+    }
+
+    /// Asks liburma for the descriptor, which also shows whether its layout is one that we know.
+    pub(super) fn read_extension(&mut self) -> Result<()> {
+        const CALL: &str = "urma_get_rjetty";
         let (library, mut blob, mut len) = (self.context().library(), ptr::null_mut(), 0);
         // SAFETY: the jetty is live. Success gives a blob of `len` bytes, released after the copy.
         let extension = unsafe {
             // v25.12.0 has no extensions.
             let Ok(code) = library.urma_get_rjetty(self.as_raw(), &mut blob, &mut len) else {
-                return Ok(bare);
+                return Ok(());
             };
             status(CALL, code)?;
             let extension = Blob::extension_of(blob.cast(), len);
             library.urma_put_rjetty(blob)?;
-            extension.filter(|extension| extension.is_empty() || bare.is_bonded)
+            extension.filter(|extension| extension.is_empty() || self.context().is_bonding())
         };
-        let extension = extension.ok_or_else(|| unsupported_abi(CALL, "late June 2026"))?;
-        Ok(JettyDescriptor { extension, ..bare })
+        self.extension = extension.ok_or_else(|| unsupported_abi(CALL, "late June 2026"))?;
+        Ok(())
     }
 
     /// The [`connection`](verbs_core::Completion::connection) of its completions: the key for a
@@ -175,7 +182,7 @@ impl UnboundJetty {
     }
 
     /// Describes it, for a peer to bind to.
-    pub fn descriptor(&self) -> Result<JettyDescriptor> {
+    pub fn descriptor(&self) -> JettyDescriptor {
         self.0.descriptor()
     }
 
@@ -187,6 +194,21 @@ impl UnboundJetty {
     /// See [`Jetty::local_id`].
     pub fn local_id(&self) -> JettyId {
         self.0.local_id()
+    }
+
+    /// See [`Jetty::recv_depth`].
+    pub fn recv_depth(&self) -> usize {
+        self.0.recv_depth()
+    }
+
+    /// See [`Jetty::recvs_in_flight`].
+    pub fn recvs_in_flight(&self) -> usize {
+        self.0.recvs_in_flight()
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        self.0.context()
     }
 
     /// See [`Jetty::as_raw`].

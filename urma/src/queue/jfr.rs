@@ -1,4 +1,4 @@
-//! A JFR: a jetty's own, or the one behind a [`ReceiveQueue`](crate::ReceiveQueue).
+//! A JFR: a jetty's own, or the one behind a [`SharedReceiveQueue`](crate::SharedReceiveQueue).
 //!
 //! Unused receives yield no flush records. They belong to the JFR, outlive its jetties, and are free
 //! only once it is deleted.
@@ -14,7 +14,7 @@ use verbs_core::provider::{
 
 use crate::call::{Raw, pointer};
 use crate::completion::{Desk, Doomed, delete_when_harmless, is_claimed};
-use crate::event::Subject;
+use crate::event::{Role, Subject};
 use crate::send::{is_not_queued, post_error, update_piece, write_pieces};
 use crate::{
     CompletionQueueHandle, ConnectionId, Error, ErrorKind, Operation, Pool, Refused, Result,
@@ -99,18 +99,20 @@ impl Jfr {
         queue: &CompletionQueueHandle,
         mode: TransportMode,
         config: sys::urma_jfr_cfg_t,
+        role: Role,
         owner: ConnectionId,
     ) -> Result<Self> {
         const ATTEMPTS: usize = 8;
-        let mut jfr = Self::create(queue, mode, config, owner)?;
+        let mut jfr = Self::create(queue, mode, config)?;
         // One that is passed over keeps its number out of use until the claim ends.
         for _ in 1..ATTEMPTS {
             if !is_claimed(queue, jfr.id().id) {
                 break;
             }
-            let Ok(other) = Self::create(queue, mode, config, owner) else { break };
+            let Ok(other) = Self::create(queue, mode, config) else { break };
             jfr = other;
         }
+        jfr.subject = Some(Subject::new(queue.context(), jfr.raw.get(), role, owner));
         Ok(jfr)
     }
 
@@ -118,7 +120,6 @@ impl Jfr {
         queue: &CompletionQueueHandle,
         mode: TransportMode,
         mut config: sys::urma_jfr_cfg_t,
-        owner: ConnectionId,
     ) -> Result<Self> {
         let context = queue.context();
         // SAFETY: the context and the JFC are live, and are kept as long as the JFR.
@@ -134,7 +135,7 @@ impl Jfr {
             pool: None,
             takes_lists: false,
             posting: UnsafeCell::new(None),
-            subject: Some(Subject::new(context, raw.get(), owner)),
+            subject: None,
         })
     }
 

@@ -5,9 +5,9 @@ mod endpoint;
 mod group;
 mod jetty;
 mod jfr;
-mod receive_queue;
 mod send_queue;
 mod settings;
+mod shared_receive;
 mod teardown;
 
 pub use builder::JettyBuilder;
@@ -15,6 +15,6 @@ pub(crate) use endpoint::{Endpoint, Handle};
 pub use group::JettyGroup;
 pub use jetty::{Jetty, UnboundJetty};
 pub(crate) use jfr::Jfr;
-pub use receive_queue::{ReceiveQueue, ReceiveQueueBuilder};
 pub use send_queue::{SendQueue, SendQueueBuilder};
+pub use shared_receive::{SharedReceiveQueue, SharedReceiveQueueBuilder, SharedReceiveQueueHandle};
 use verbs_core::provider::with_fresh_number;

@@ -1,7 +1,9 @@
 //! Batches, and the target that a queue usually sends to.
 
 use rdma_mock::{Fabric, Fault, Profile};
-use urma::{ContextOptions, ErrorKind, Operation, Payload, ReceiveQueue, SendOptions, SendQueue};
+use urma::{
+    ContextOptions, ErrorKind, Operation, Payload, SendOptions, SendQueue, SharedReceiveQueue,
+};
 
 use crate::support::*;
 
@@ -59,13 +61,13 @@ fn receives_keep_their_order_and_stop_at_the_depth_on_every_kind_of_queue() {
     {
         let fabric = with_profile(profile).build();
         let mut pair = Pair::new(&fabric);
-        let shared = shares.then(|| ReceiveQueue::new(&pair.b.cq, 4).unwrap());
+        let shared = shares.then(|| SharedReceiveQueue::new(&pair.b.cq, 4).unwrap());
         let mut jetty = shared
             .iter()
             .fold(pair.b.builder().recv_depth(4), |it, queue| it.receive_queue(queue))
             .build()
             .unwrap();
-        pair.target = pair.a.import(&jetty.descriptor().unwrap());
+        pair.target = pair.a.import(&jetty.descriptor());
         for list_at in [1, 9, 9] {
             let sink = |tag| match pair.b.empty() {
                 buffer if tag == list_at => (Payload::List(vec![buffer.into()]), tag),
@@ -102,7 +104,7 @@ fn a_reused_frame_keeps_nothing_of_another_target_or_kind_of_request() {
     let fabric = Fabric::new();
     let mut pair = Pair::with(&fabric, &ContextOptions::new(), |it| it);
     let second = pair.b.builder().build().unwrap();
-    let targets = [pair.target.clone(), pair.a.import(&second.descriptor().unwrap())];
+    let targets = [pair.target.clone(), pair.a.import(&second.descriptor())];
     let mut receivers = [pair.receiver, second];
     // A letter is a target, and a capital has an immediate.
     for round in [
@@ -141,7 +143,7 @@ fn a_reused_frame_keeps_nothing_of_another_target_or_kind_of_request() {
 fn the_usual_target_is_replaced_only_when_none_of_its_sends_is_in_flight() {
     let fabric = Fabric::new();
     let Pair { mut sender, mut receiver, target, mut a, b } = Pair::new(&fabric);
-    let successor = a.import(&receiver.descriptor().unwrap());
+    let successor = a.import(&receiver.descriptor());
     let unimported = || fabric.counters().calls("urma_unimport_jetty");
     (0..3).for_each(|tag| sender.post_send(&target, a.empty(), tag).unwrap());
     drop(target);

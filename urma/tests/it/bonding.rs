@@ -62,7 +62,7 @@ fn a_batch_reaches_each_of_its_targets_however_long_it_is() {
     let fabric = with_profile(Profile::UrmaBonding).build();
     let mut pair = Pair::with(&fabric, &balanced(), |it| it.send_depth(300).recv_depth(300));
     let mut second = pair.b.builder().build().unwrap();
-    let to_second = pair.a.import(&second.descriptor().unwrap());
+    let to_second = pair.a.import(&second.descriptor());
     second.post_recv((), 0).unwrap();
     let mut batch = pair.sender.batch();
     for tag in 0..299 {
@@ -138,7 +138,7 @@ fn bonded_and_plain_devices_refuse_each_other_and_bonding_has_no_groups() {
     let fabric = Fabric::builder().device(bonded).devices(1).build();
     let (bonded, plain) = (Host::new(&fabric, 0), Host::new(&fabric, 1));
     for (ours, theirs) in [(&bonded, &plain), (&plain, &bonded)] {
-        let descriptor = theirs.builder().build().unwrap().descriptor().unwrap();
+        let descriptor = theirs.builder().build().unwrap().descriptor();
         assert_eq!(
             kind(ours.context.import_target::<Rm>(&descriptor)),
             ErrorKind::InvalidDescriptor

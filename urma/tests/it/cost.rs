@@ -1,7 +1,7 @@
 //! What a message costs, in things that can be counted.
 
 use rdma_mock::Fabric;
-use urma::{Access, CompletionQueue, Jetty, ReceiveQueue};
+use urma::{Access, CompletionQueue, Jetty, SharedReceiveQueue};
 
 use crate::support::*;
 
@@ -10,10 +10,10 @@ fn cost(jetties: u32) -> (u64, u64) {
     let fabric = Fabric::new();
     let Pair { mut sender, mut a, mut b, .. } = Pair::new(&fabric);
     b.cq = CompletionQueue::new(&b.context, 2 * jetties + 8).unwrap();
-    let shared = ReceiveQueue::builder(&b.cq, 8).refill_from(&b.pool).build().unwrap();
+    let shared = SharedReceiveQueue::builder(&b.cq, 8).refill_from(&b.pool).build().unwrap();
     let builder = Jetty::builder(&b.cq).send_depth(1).receive_queue(&shared);
     let crowd: Vec<_> = (0..jetties).map(|_| builder.build().unwrap()).collect();
-    let target = a.import(&crowd[0].descriptor().unwrap());
+    let target = a.import(&crowd[0].descriptor());
     let (_memory, remote) = b.expose(&a, Access::REMOTE_WRITE);
     let mut exchange = || {
         for _ in 0..100 {

@@ -4,8 +4,8 @@ use std::ptr::null_mut;
 
 use rdma_mock::{Fabric, Fault, Port, Profile, UrmaSettings};
 use urma::{
-    CompletionQueue, ContextOptions, Device, Eid, ErrorKind, Jetty, PortState, ReceiveQueue, Rm,
-    TpType, TransportMode, sys,
+    CompletionQueue, ContextOptions, Device, Eid, ErrorKind, Jetty, PortState, Rm,
+    SharedReceiveQueue, TpType, TransportMode, sys,
 };
 
 use crate::support::*;
@@ -102,7 +102,7 @@ fn the_default_channel_works_on_a_primary_eid_and_rtp_is_explained() {
     pair.send(b"by CTP", 0);
     assert_eq!(pair.b.success().remote_id().unwrap().eid, pair.a.context.eid());
     let context = device(&fabric, 0).open_with(&primary.tp_type(TpType::Rtp)).unwrap();
-    let refused = context.import_target::<Rm>(&pair.receiver.descriptor().unwrap());
+    let refused = context.import_target::<Rm>(&pair.receiver.descriptor());
     assert!(refused.unwrap_err().to_string().contains("both EIDs carry RTP"));
 }
 
@@ -144,7 +144,7 @@ fn other_releases_are_refused_by_name_before_any_call() {
 fn the_release_that_only_its_descriptors_give_away_never_gets_one() {
     let (current, june) = (Fabric::new(), with_profile(Profile::UrmaJune2026).build());
     let (pair, host) = (Pair::new(&current), Host::new(&june, 0));
-    let theirs = pair.receiver.descriptor().unwrap();
+    let theirs = pair.receiver.descriptor();
     let imported = host.context.import_target::<Rm>(&theirs).map(drop);
     let described = host.builder().build().map(drop);
     for outcome in [imported, described] {
@@ -185,7 +185,7 @@ fn a_jetty_reserves_its_depths_and_its_marker() {
 
     let mut cq = CompletionQueue::new(&host.context, 5).unwrap();
     let mut jetty = build(&cq).unwrap();
-    let itself = host.import(&jetty.descriptor().unwrap());
+    let itself = host.import(&jetty.descriptor());
     for tag in 0..2 {
         jetty.post_recv(host.empty(), tag).unwrap();
         jetty.post_send(&itself, host.empty(), tag).unwrap();
@@ -198,17 +198,18 @@ fn a_jetty_reserves_its_depths_and_its_marker() {
 fn modes_and_contexts_cannot_be_mixed() {
     let fabric = Fabric::new();
     let Pair { mut sender, receiver, target, a, b } = Pair::new(&fabric);
-    let datagrams = ReceiveQueue::builder(&a.cq, 128).mode(TransportMode::Um).build().unwrap();
+    let datagrams =
+        SharedReceiveQueue::builder(&a.cq, 128).mode(TransportMode::Um).build().unwrap();
     assert_eq!(kind(a.builder().receive_queue(&datagrams).build()), ErrorKind::InvalidInput);
     assert_eq!(
         kind(a.context.import_target::<Rm>(&datagrams.descriptor().unwrap())),
         ErrorKind::InvalidDescriptor
     );
     let unbound = a.builder().build_rc().unwrap();
-    let refused = unbound.bind(&receiver.descriptor().unwrap()).unwrap_err();
+    let refused = unbound.bind(&receiver.descriptor()).unwrap_err();
     assert!(refused.kind() == ErrorKind::InvalidDescriptor && refused.into_inner().is_some());
 
-    let foreign_target = b.import(&sender.descriptor().unwrap());
+    let foreign_target = b.import(&sender.descriptor());
     let (_memory, foreign_region) = a.expose(&b, urma::Access::REMOTE_WRITE);
     for outcome in [
         sender.post_send(&foreign_target, a.empty(), 0),

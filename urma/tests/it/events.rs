@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rdma_mock::{Fabric, Fault, Profile};
 use urma::{
-    CompletionQueue, ErrorKind, Event, JettyGroup, ReceiveQueue, SendOptions, SendQueue, sys,
+    CompletionQueue, ErrorKind, Event, JettyGroup, SendOptions, SendQueue, SharedReceiveQueue, sys,
 };
 
 use crate::support::*;
@@ -88,19 +88,19 @@ fn every_event_names_its_subject_and_blocks_no_deletion() {
     let (jetty, sends) =
         (host.builder().build().unwrap(), SendQueue::builder(&host.cq).build().unwrap());
     let (receives, group) =
-        (ReceiveQueue::new(&host.cq, 4).unwrap(), JettyGroup::new(&host.context).unwrap());
+        (SharedReceiveQueue::new(&host.cq, 4).unwrap(), JettyGroup::new(&host.context).unwrap());
     for (raw, number, expected) in [
-        (sys::URMA_EVENT_JFC_ERR, host.cq.number(), Event::CompletionQueueFailed(host.cq.number())),
+        (sys::URMA_EVENT_JFC_ERR, host.cq.number(), Event::CompletionQueueFailed(host.cq.id())),
         (sys::URMA_EVENT_JETTY_ERR, jetty.local_id().number, Event::JettyFailed(jetty.id())),
         (sys::URMA_EVENT_JFS_ERR, sends.local_id().number, Event::SendQueueFailed(sends.id())),
         (
             sys::URMA_EVENT_JFR_ERR,
             receives.local_id().number,
-            Event::ReceiveQueueFailed(receives.id()),
+            Event::SharedQueueFailed(receives.id()),
         ),
-        (sys::URMA_EVENT_JETTY_GRP_ERR, group.number(), Event::GroupFailed(group.number())),
+        (sys::URMA_EVENT_JETTY_GRP_ERR, group.local_id().number, Event::GroupFailed(group.id())),
         (sys::URMA_EVENT_EID_CHANGE, 2, Event::EidChanged(2)),
-        (sys::urma_async_event_type_t(99), 0, Event::Other(99)),
+        (sys::urma_async_event_type_t(99), 0, Event::Other(sys::urma_async_event_type_t(99))),
     ] {
         // liburma consumes this one, and reports a failure.
         fabric.raise_urma_event(0, sys::URMA_EVENT_ELR_DONE, 0);
@@ -140,7 +140,7 @@ fn an_overrun_is_an_event_and_loses_no_buffer() {
     let Pair { sender, a: Host { context, mut cq, pool }, .. } = pair;
     assert_eq!(
         context.events().unwrap().wait(PATIENCE).unwrap(),
-        Some(Event::CompletionQueueFailed(cq.number()))
+        Some(Event::CompletionQueueFailed(cq.id()))
     );
     assert_eq!(kind(sender.close([&mut cq])), ErrorKind::Device);
     drop(cq);

@@ -94,8 +94,7 @@ fn importing_a_dead_peer_names_it() {
     let fabric = Fabric::new();
     let pair = Pair::new(&fabric);
     fabric.inject(Fault::peer_dies(1));
-    let error =
-        pair.a.context.import_target::<Rm>(&pair.receiver.descriptor().unwrap()).unwrap_err();
+    let error = pair.a.context.import_target::<Rm>(&pair.receiver.descriptor()).unwrap_err();
     assert!(
         error.kind() == ErrorKind::TimedOut
             && error.to_string().contains(&pair.b.context.eid().to_string())

@@ -177,7 +177,7 @@ fn posting_polling_and_deleting_on_three_threads_never_overlap_in_the_library() 
     let fabric =
         calls.map(slowly).into_iter().fold(Fabric::builder(), |it, fault| it.fault(fault)).build();
     let Pair { mut sender, mut a, .. } = Pair::new(&fabric);
-    let (itself, handle) = (a.import(&sender.descriptor().unwrap()), a.cq.handle());
+    let (itself, handle) = (a.import(&sender.descriptor()), a.cq.handle());
     std::thread::scope(|scope| {
         scope.spawn(|| {
             for tag in 0..16 {
@@ -186,7 +186,7 @@ fn posting_polling_and_deleting_on_three_threads_never_overlap_in_the_library() 
             }
         });
         scope.spawn(|| {
-            (0..16).for_each(|_| drop(urma::ReceiveQueue::new(&handle, 1).unwrap()));
+            (0..16).for_each(|_| drop(urma::SharedReceiveQueue::new(&handle, 1).unwrap()));
         });
         assert!(a.take(32).iter().all(|it| it.is_ok()));
     });

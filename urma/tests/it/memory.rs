@@ -45,9 +45,9 @@ fn a_stale_descriptor_misses_memory_that_has_its_address_and_token_id() {
 fn a_jettys_token_is_random_and_guards_it() {
     let fabric = Fabric::new();
     let mut pair = Pair::with(&fabric, &ContextOptions::new(), |it| it);
-    let bytes = pair.receiver.descriptor().unwrap().to_bytes();
+    let bytes = pair.receiver.descriptor().to_bytes();
     let token = bytes.len() - 6..bytes.len() - 2;
-    assert_ne!(bytes[token.clone()], pair.sender.descriptor().unwrap().to_bytes()[token.clone()]);
+    assert_ne!(bytes[token.clone()], pair.sender.descriptor().to_bytes()[token.clone()]);
     let mut guessed = bytes;
     guessed[token.start] ^= 1;
     let wrong = pair.a.import(&JettyDescriptor::from_bytes(&guessed).unwrap());
@@ -137,10 +137,9 @@ fn no_damage_to_a_descriptor_gets_past_the_checks_to_crash_an_import() {
                 );
             })
         };
-        for honest in [
-            jetty.descriptor().unwrap().to_bytes(),
-            b.context.describe(&memory).unwrap().to_bytes(),
-        ] {
+        for honest in
+            [jetty.descriptor().to_bytes(), b.context.describe(&memory).unwrap().to_bytes()]
+        {
             import(&honest).unwrap();
             for index in 0..honest.len() {
                 assert_eq!(kind(import(&honest[..index])), ErrorKind::InvalidDescriptor);

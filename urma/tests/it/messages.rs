@@ -2,7 +2,7 @@
 
 use rdma_mock::{Fabric, Fault, Profile};
 use urma::{
-    ContextOptions, ErrorKind, Operation, Payload, ReceiveQueue, Rm, SendOptions, SendQueue,
+    ContextOptions, ErrorKind, Operation, Payload, Rm, SendOptions, SendQueue, SharedReceiveQueue,
     TpType, Um,
 };
 
@@ -50,7 +50,7 @@ fn a_datagram_without_a_receive_is_lost() {
     let fabric = Fabric::new();
     let (mut a, mut b) = (Host::new(&fabric, 0), Host::new(&fabric, 1));
     let [mut sender, mut receiver] = [&a, &b].map(|host| host.builder().build_um().unwrap());
-    let target = a.import::<Um>(&receiver.descriptor().unwrap());
+    let target = a.import::<Um>(&receiver.descriptor());
     sender.post_send(&target, a.holding(b"lost"), 0).unwrap();
     receiver.post_recv(b.empty(), 0).unwrap();
     sender.post_send(&target, a.holding(b"kept"), 1).unwrap();
@@ -65,7 +65,7 @@ fn a_send_queue_reaches_a_receive_queue_directly() {
     everywhere(|fabric| {
         let (mut a, mut b) = (Host::new(fabric, 0), Host::new(fabric, 1));
         let mut sends = SendQueue::builder(&a.cq).build().unwrap();
-        let receives = ReceiveQueue::builder(&b.cq, 4).build().unwrap();
+        let mut receives = SharedReceiveQueue::builder(&b.cq, 4).build().unwrap();
         assert_eq!(receives.refill(&b.pool).unwrap(), 4);
         let target = a.import::<Rm>(&receives.descriptor().unwrap());
         sends.post_send(&target, a.holding(b"direct"), 1).unwrap();

@@ -1,7 +1,7 @@
 //! Ends on two fabrics that share a folder, which take the path that two processes do.
 
 use rdma_mock::{Fabric, Profile};
-use urma::{Access, ContextOptions, Notify, ReceiveQueue, Rm, SendOptions};
+use urma::{Access, ContextOptions, Notify, Rm, SendOptions, SharedReceiveQueue};
 
 use crate::support::*;
 
@@ -15,11 +15,11 @@ fn every_kind_of_request_crosses_between_processes() {
             [(); 2].map(|()| with_profile(profile).shared(folder.path()).build());
         let options = ContextOptions::new().eid_index(eid_index);
         let [mut a, mut b] = [0, 1].map(|index| Host::with(&fabrics[index], index, &options));
-        let shared = ReceiveQueue::builder(&b.cq, 4).refill_from(&b.pool).build().unwrap();
+        let shared = SharedReceiveQueue::builder(&b.cq, 4).refill_from(&b.pool).build().unwrap();
         let (mut sender, receiver) =
             (a.builder().build().unwrap(), b.builder().receive_queue(&shared).build().unwrap());
         let [target, direct] =
-            [receiver.descriptor(), shared.descriptor()].map(|it| a.import::<Rm>(&it.unwrap()));
+            [receiver.descriptor(), shared.descriptor().unwrap()].map(|it| a.import::<Rm>(&it));
 
         for (to, connection) in [(&target, receiver.id()), (&direct, shared.id())] {
             sender

@@ -86,7 +86,7 @@ impl Owed {
 struct Side {
     /// Each with whether it uses the shared queue.
     jetties: Vec<(Jetty, bool)>,
-    shared: ReceiveQueue,
+    shared: SharedReceiveQueue,
     memory: ExposedMemory,
     host: Host,
     last_target: Option<(JettyDescriptor, Target)>,
@@ -102,7 +102,7 @@ impl Side {
     fn new(host: Host) -> Self {
         let mut side = Self {
             jetties: Vec::new(),
-            shared: ReceiveQueue::new(&host.cq, 6).unwrap(),
+            shared: SharedReceiveQueue::new(&host.cq, 6).unwrap(),
             memory: ExposedMemory::new(&host.context, 4096, Access::REMOTE_ATOMIC).unwrap(),
             host,
             last_target: None,
@@ -126,7 +126,7 @@ impl Side {
 
     /// The last import again, or a fresh one, which fails across a partition.
     fn target(&mut self, other: &Self, index: usize) -> Option<Target> {
-        let descriptor = other.jetties[index].0.descriptor().unwrap();
+        let descriptor = other.jetties[index].0.descriptor();
         if self.last_target.as_ref().is_none_or(|(known, _)| *known != descriptor) {
             let target = self.host.context.import_target(&descriptor).ok();
             self.last_target = target.map(|target| (descriptor, target));

@@ -2,8 +2,8 @@
 
 use rdma_mock::Fabric;
 use urma::{
-    ConnectionId, Demux, ErrorKind, Event, Jetty, JettyGroup, Operation, Pool, ReceiveQueue, Rm,
-    SendOptions, Target,
+    ConnectionId, Demux, ErrorKind, Event, Jetty, JettyGroup, Operation, Pool, Rm, SendOptions,
+    SharedReceiveQueue, Target,
 };
 
 use crate::support::*;
@@ -11,7 +11,7 @@ use crate::support::*;
 /// A client, and a server whose jetties share a receive queue.
 struct Crowd {
     client: Jetty,
-    shared: ReceiveQueue,
+    shared: SharedReceiveQueue,
     a: Host,
     b: Host,
 }
@@ -19,13 +19,13 @@ struct Crowd {
 impl Crowd {
     fn new(fabric: &Fabric) -> Self {
         let (a, b) = (Host::new(fabric, 0), Host::new(fabric, 1));
-        let shared = ReceiveQueue::builder(&b.cq, 8).refill_from(&b.pool).build().unwrap();
+        let shared = SharedReceiveQueue::builder(&b.cq, 8).refill_from(&b.pool).build().unwrap();
         Self { client: a.builder().build().unwrap(), shared, a, b }
     }
 
     fn accept(&self) -> (Jetty, Target) {
         let jetty = self.b.builder().send_depth(1).receive_queue(&self.shared).build().unwrap();
-        let target = self.a.import(&jetty.descriptor().unwrap());
+        let target = self.a.import(&jetty.descriptor());
         (jetty, target)
     }
 
@@ -79,7 +79,9 @@ fn receives_outlive_their_jetties_and_come_back_with_the_queue() {
     everywhere(|fabric| {
         let mut crowd = Crowd::new(fabric);
         let (jetty, _target) = crowd.accept();
-        assert_eq!(kind(crowd.shared.clone().close([&mut crowd.b.cq])), ErrorKind::Busy);
+        let refused = crowd.shared.close([&mut crowd.b.cq]).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::Busy);
+        crowd.shared = refused.into_inner().unwrap();
         assert!(jetty.close([&mut crowd.b.cq]).unwrap().is_empty());
         assert_eq!(crowd.shared.in_flight(), 8);
         let unused = crowd.shared.close([&mut crowd.b.cq]).unwrap();
@@ -95,7 +97,8 @@ fn a_sleeper_refills_its_queue_once_the_pool_has_buffers_again() {
     let mut crowd = Crowd::new(&fabric);
     let scarce = Pool::new(&crowd.b.context, 1, 64).unwrap();
     crowd.shared.close([&mut crowd.b.cq]).unwrap();
-    crowd.shared = ReceiveQueue::builder(&crowd.b.cq, 1).refill_from(&scarce).build().unwrap();
+    crowd.shared =
+        SharedReceiveQueue::builder(&crowd.b.cq, 1).refill_from(&scarce).build().unwrap();
     let (_jetty, target) = crowd.accept();
     crowd.send(&target, b"first");
     let first = crowd.b.success();
@@ -121,7 +124,7 @@ fn a_queue_that_runs_low_says_so_once() {
     (0..4).for_each(|_| crowd.send(&target, b"one"));
     let mut events = crowd.b.context.events().unwrap();
     let events = std::iter::from_fn(|| events.poll().unwrap());
-    assert_eq!(events.collect::<Vec<_>>(), [Event::ReceiveQueueLow(crowd.shared.id())]);
+    assert_eq!(events.collect::<Vec<_>>(), [Event::SharedQueueLow(crowd.shared.id())]);
 }
 
 #[test]
@@ -129,7 +132,7 @@ fn one_jetty_tells_its_peers_apart_by_remote_id() {
     everywhere(|fabric| {
         let Pair { sender: mut known, mut receiver, target, mut a, mut b } = Pair::new(fabric);
         let mut stranger = a.builder().build().unwrap();
-        let imported = b.import::<Rm>(&known.descriptor().unwrap());
+        let imported = b.import::<Rm>(&known.descriptor());
         let peer = receiver.add_peer(&imported).unwrap();
         assert_eq!(kind(receiver.add_peer(&imported)), ErrorKind::Busy);
         assert_eq!(imported.id(), ConnectionId::NONE);
@@ -157,11 +160,11 @@ fn a_hint_chooses_the_member_of_a_group() {
     let Pair { sender: mut client, receiver: _receiver, a, mut b, .. } = Pair::new(&fabric);
     let group = JettyGroup::new(&b.context).unwrap();
     let shared =
-        ReceiveQueue::builder(&b.cq, 8).group(&group).refill_from(&b.pool).build().unwrap();
+        SharedReceiveQueue::builder(&b.cq, 8).group(&group).refill_from(&b.pool).build().unwrap();
     let builder = b.builder().send_depth(1).group(&group).receive_queue(&shared);
     let members: Vec<_> = (0..32).map(|_| builder.build().unwrap()).collect();
     assert_eq!(kind(builder.build()), ErrorKind::Exhausted);
-    let outsider = ReceiveQueue::new(&b.cq, 1).unwrap();
+    let outsider = SharedReceiveQueue::new(&b.cq, 1).unwrap();
     assert_eq!(kind(builder.receive_queue(&outsider).build()), ErrorKind::InvalidInput);
 
     let target = a.import::<Rm>(&group.descriptor());

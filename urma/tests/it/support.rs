@@ -134,7 +134,7 @@ impl Pair {
     ) -> Self {
         let [a, b] = [0, 1].map(|index| Host::with(fabric, index, options));
         let [sender, receiver] = [&a, &b].map(|host| adjust(host.builder()).build().unwrap());
-        Self { target: a.import(&receiver.descriptor().unwrap()), sender, receiver, a, b }
+        Self { target: a.import(&receiver.descriptor()), sender, receiver, a, b }
     }
 
     pub fn offer(&mut self, tag: u64) {
@@ -159,7 +159,7 @@ impl Pair {
 pub fn messages_surviving_teardown(mut pair: Pair) -> usize {
     let mut receives = CompletionQueue::new(&pair.b.context, 16).unwrap();
     let mut jetty = pair.b.builder().recv_completion_queue(&receives).build().unwrap();
-    pair.target = pair.a.import(&jetty.descriptor().unwrap());
+    pair.target = pair.a.import(&jetty.descriptor());
     for tag in 0..16 {
         jetty.post_recv(pair.b.empty(), tag).unwrap();
         pair.send(b"unread", tag);
@@ -172,7 +172,7 @@ pub fn messages_surviving_teardown(mut pair: Pair) -> usize {
 /// Two RC jetties that are bound to each other.
 pub fn bound(a: &Host, b: &Host) -> [Jetty<Rc>; 2] {
     let [one, other] = [a, b].map(|host| host.builder().build_rc().unwrap());
-    let (to_one, to_other) = (one.descriptor().unwrap(), other.descriptor().unwrap());
+    let (to_one, to_other) = (one.descriptor(), other.descriptor());
     [one.bind(&to_other).unwrap(), other.bind(&to_one).unwrap()]
 }
 

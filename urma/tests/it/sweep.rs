@@ -55,8 +55,10 @@ fn scenario(fabric: &Fabric, books: &mut Books) -> Result<()> {
     let (mut cq_a, mut cq_b) =
         (CompletionQueue::new(&a, 1024)?, CompletionQueue::builder(&b, 1024).events(true).build()?);
     let group = (!b.device().is_bonding()).then(|| JettyGroup::new(&b)).transpose()?;
-    let shared =
-        group.iter().fold(ReceiveQueue::builder(&cq_b, 128), ReceiveQueueBuilder::group).build()?;
+    let mut shared = group
+        .iter()
+        .fold(SharedReceiveQueue::builder(&cq_b, 128), SharedReceiveQueueBuilder::group)
+        .build()?;
     let server = group
         .iter()
         .fold(Jetty::builder(&cq_b), JettyBuilder::group)
@@ -65,9 +67,9 @@ fn scenario(fabric: &Fabric, books: &mut Books) -> Result<()> {
     let (mut client, mut sends) =
         (Jetty::builder(&cq_a).build()?, SendQueue::builder(&cq_a).build()?);
     let (to_server, to_shared) =
-        (a.import_target(&server.descriptor()?)?, a.import_target(&shared.descriptor()?)?);
+        (a.import_target(&server.descriptor())?, a.import_target(&shared.descriptor()?)?);
     let (one, other) = (Jetty::builder(&cq_a).build_rc()?, Jetty::builder(&cq_b).build_rc()?);
-    let (to_one, to_other) = (one.descriptor()?, other.descriptor()?);
+    let (to_one, to_other) = (one.descriptor(), other.descriptor());
     let (mut one, mut other) = (one.bind(&to_other)?, other.bind(&to_one)?);
     let memory = ExposedMemory::new(&b, 64, Access::REMOTE_ATOMIC)?;
     let remote = a.import_region(&b.describe(&memory)?)?;

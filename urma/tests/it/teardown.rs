@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rdma_mock::{Fabric, Fault, UrmaSettings};
 use urma::{
-    Access, CompletionQueue, ContextOptions, ErrorKind, Operation, ReceiveQueue, Rm, SendOptions,
-    SendQueue, sys,
+    Access, CompletionQueue, ContextOptions, ErrorKind, Operation, Rm, SendOptions, SendQueue,
+    SharedReceiveQueue, sys,
 };
 
 use crate::support::*;
@@ -250,17 +250,17 @@ fn a_neighbours_number_does_not_hold_a_jettys_receives_back() {
 fn a_receive_queue_with_a_jettys_number_is_deleted_only_after_it() {
     let fabric = Fabric::builder().reuse_numbers(true).build();
     let Pair { mut sender, a, mut b, .. } = Pair::new(&fabric);
-    let shared = ReceiveQueue::new(&b.cq, 1).unwrap();
+    let shared = SharedReceiveQueue::new(&b.cq, 1).unwrap();
     let mut elsewhere = CompletionQueue::new(&b.context, 256).unwrap();
     let placeholder = SendQueue::builder(&elsewhere).build().unwrap();
-    let twin = ReceiveQueue::new(&b.cq, 1).unwrap();
+    let mut twin = SharedReceiveQueue::new(&b.cq, 1).unwrap();
     placeholder.close([&mut elsewhere]).unwrap();
     let mut jetty = b.builder().receive_queue(&shared).build().unwrap();
     assert_eq!(jetty.local_id(), twin.local_id());
 
     jetty.post_recv(b.empty(), 0).unwrap();
     twin.post_recv(b.empty(), 1).unwrap();
-    sender.post_send(&a.import::<Rm>(&jetty.descriptor().unwrap()), a.holding(b"kept"), 0).unwrap();
+    sender.post_send(&a.import::<Rm>(&jetty.descriptor()), a.holding(b"kept"), 0).unwrap();
     drop(twin);
     assert_eq!(bytes(&b.success()), b"kept");
     jetty.close([&mut b.cq]).unwrap();

@@ -55,8 +55,7 @@ impl End for Urma {
         let [a, b] = [0, 1].map(|index| {
             let context = open(network, index);
             let (jetty, memory) = (jetty(&driver(&context, polling)), Memory::new(&context));
-            let described =
-                (jetty.descriptor().unwrap(), context.describe(&memory.exposed).unwrap());
+            let described = (jetty.descriptor(), context.describe(&memory.exposed).unwrap());
             ((context, jetty, memory), described)
         });
         let mut ends = Vec::new();
@@ -108,7 +107,7 @@ fn bound_jetties_run_atomics() {
         let (near, far) = (open(&network, 0), open(&network, 1));
         let drivers = [&near, &far].map(|context| driver(context, Polling::default()));
         let [a, b] = drivers.each_ref().map(|driver| builder(driver).build_rc().unwrap());
-        let (to_a, to_b) = (a.descriptor().unwrap(), b.descriptor().unwrap());
+        let (to_a, to_b) = (a.descriptor(), b.descriptor());
         let a = AsyncJetty::<Rc>::new(&drivers[0], a.bind_async(&to_b).await.unwrap()).unwrap();
         let _b = b.bind_async(&to_a).await.unwrap();
 
@@ -130,7 +129,7 @@ fn a_message_that_comes_before_attaching_is_kept() {
         let [mut late, mut never] = [(); 2].map(|()| builder(b.jetty.driver()).build().unwrap());
         for jetty in [&mut late, &mut never] {
             jetty.post_recv(b.pool().take().unwrap(), 0).unwrap();
-            let target = a.context.import_target_async(&jetty.descriptor().unwrap()).await.unwrap();
+            let target = a.context.import_target_async(&jetty.descriptor()).await.unwrap();
             a.jetty.send(&target, a.pool().take_copy(b"early").unwrap()).await.unwrap();
             until(|| jetty.recvs_in_flight() == 0).await;
         }
@@ -147,7 +146,7 @@ fn a_slow_import_holds_up_no_traffic_and_can_be_abandoned() {
     run(async {
         let (a, b) = Urma::pair(&network, Polling::default()).await;
         let slow = network.mock().inject(Fault::slow_call("urma_import_jetty", SLOW));
-        let descriptor = b.jetty.descriptor().unwrap();
+        let descriptor = b.jetty.descriptor();
         let mut import = pin!(a.context.import_target_async::<Rm>(&descriptor));
         assert!(poll_once(import.as_mut()).await.is_pending());
         until(|| slow.hits() == 1).await;
@@ -164,7 +163,7 @@ fn slow_deletions_hold_up_no_worker() {
         run(async {
             let (a, b) = Urma::pair(&network, Polling::default()).await;
             let doomed = jetty(a.jetty.driver());
-            let target = b.context.import_target_async::<Rm>(&doomed.descriptor().unwrap()).await;
+            let target = b.context.import_target_async::<Rm>(&doomed.descriptor()).await;
             doomed.post_recv(a.pool().take().unwrap()).await.unwrap();
             let slow = network.mock().inject(Fault::slow_call(call, SLOW).times(1));
             drop((doomed, target));

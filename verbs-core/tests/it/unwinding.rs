@@ -62,7 +62,7 @@ fn a_panicking_logger_withdraws_nothing_that_a_batch_has_posted() {
     let pool = Pool::new(&context, 2, SIZE).unwrap();
     let mut cq = urma::CompletionQueue::new(&context, 1024).unwrap();
     let mut jetty = urma::Jetty::builder(&cq).build().unwrap();
-    let descriptor = jetty.descriptor().unwrap();
+    let descriptor = jetty.descriptor();
 
     // Each request has the last handle to its target, so withdrawing it unimports that.
     let mut batch = jetty.batch();

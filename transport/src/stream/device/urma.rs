@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use urma::tokio::AsyncEvents;
 use urma::{
-    Buffer, CompletionQueue, Context, Event, Jetty, JettyBuilder, JettyDescriptor, Pool,
-    ReceiveQueue, Refused, Result, Target, TransportMode,
+    Buffer, CompletionQueue, Context, Event, Jetty, JettyBuilder, JettyDescriptor, Pool, Refused,
+    Result, SharedReceiveQueue, Target, TransportMode,
 };
 use verbs_core::provider::lock;
 
@@ -23,7 +23,7 @@ type Unused = Mutex<VecDeque<Jetty>>;
 struct Urma {
     unused: Arc<Unused>,
     builder: JettyBuilder,
-    receives: ReceiveQueue,
+    receives: Mutex<SharedReceiveQueue>,
     context: Context,
 }
 
@@ -41,14 +41,14 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let queue = CompletionQueue::builder(&context, capacity as _)
         .events(config.polling.uses_events())
         .build()?;
-    let receives = ReceiveQueue::builder(&queue, shape.receives as u32).build()?;
+    let receives = SharedReceiveQueue::builder(&queue, shape.receives as u32).build()?;
     let builder = Jetty::builder(&queue).send_depth(SEND_DEPTH as u32).receive_queue(&receives);
     let builder = configure(builder, config);
     let events = match AsyncEvents::new(&context) {
         Err(error) if error.kind() == urma::ErrorKind::Unsupported => None,
         events => Some(events?),
     };
-    let device = Urma { unused: Arc::default(), builder, receives, context };
+    let device = Urma { unused: Arc::default(), builder, receives: Mutex::new(receives), context };
     let hub = Hub::start(device, queue, shape, config, stats)?;
     events.into_iter().for_each(|events| hub.watch(events));
     Ok(hub)
@@ -59,7 +59,7 @@ impl Incidents for AsyncEvents {
         use Event::*;
         Ok(match AsyncEvents::next(self).await? {
             event @ JettyFailed(id) => Some(Incident::QueueFailed(id, reported(event))),
-            event @ (DeviceFailed | CompletionQueueFailed(_) | ReceiveQueueFailed(_)) => {
+            event @ (DeviceFailed | CompletionQueueFailed(_) | SharedQueueFailed(_)) => {
                 Some(Incident::DeviceFailed(reported(event)))
             }
             PortDown(_) | EidChanged(_) => Some(Incident::PortChanged),
@@ -74,7 +74,7 @@ impl Device for Urma {
     }
 
     fn post_recv(&self, buffer: Buffer) -> Result<(), Refused<Buffer>> {
-        self.receives.post_recv(buffer, 0)
+        lock(&self.receives).post_recv(buffer, 0)
     }
 
     fn prepare_link(&self) -> Result<HalfLink> {
@@ -85,7 +85,7 @@ impl Device for Urma {
         let jetty = jetty.map_or_else(|| self.builder.build(), Ok)?;
         let home = Arc::downgrade(&self.unused);
         Ok(HalfLink {
-            descriptor: jetty.descriptor()?.to_bytes(),
+            descriptor: jetty.descriptor().to_bytes(),
             id: Some(jetty.id()),
             connect: Box::new(move |peer| {
                 let peer = JettyDescriptor::from_bytes(peer);

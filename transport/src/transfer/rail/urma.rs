@@ -69,7 +69,7 @@ impl Rail for UrmaRail {
     fn answer(&self, _: &[u8]) -> Result<(Vec<u8>, Box<dyn Host>)> {
         let mut target = lock(&self.target);
         let jetty = target.take().map_or_else(|| self.builder.clone().send_depth(1).build(), Ok)?;
-        Ok((target.insert(jetty).descriptor()?.to_bytes(), Box::new(SharedJetty)))
+        Ok((target.insert(jetty).descriptor().to_bytes(), Box::new(SharedJetty)))
     }
 }
 

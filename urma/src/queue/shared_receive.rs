@@ -10,20 +10,24 @@ use super::settings::{ReceiveSettings, receive_setters};
 use super::with_fresh_number;
 use crate::call::{status, within};
 use crate::completion::{Claim, Side};
+use crate::event::Role;
 use crate::{
     Completion, CompletionQueue, CompletionQueueHandle, ConnectionId, Context, Error, ErrorKind,
     JettyDescriptor, JettyGroup, JettyId, Pool, Refused, Result, Sink, TargetKind, TransportMode,
     sys,
 };
 
-/// Receives that any number of jetties draw on: a JFR. Clones share it, and any thread may post.
+/// Receives that any number of jetties draw on: a JFR.
 ///
 /// A message's completion has the [`connection`](verbs_core::Completion::connection) of the jetty that
 /// it was sent to, or this queue's own if it was sent here directly. Posted receives outlive the
-/// jetties, and come back when the queue is deleted.
-#[derive(Clone)]
+/// jetties, and come back when the queue is deleted, which is after the last of them.
 #[doc(alias = "urma_jfr_t", alias = "JFR")]
-pub struct ReceiveQueue {
+pub struct SharedReceiveQueue(SharedReceiveQueueHandle);
+
+/// Names a [`SharedReceiveQueue`], so that another thread can create jetties on it.
+#[derive(Clone)]
+pub struct SharedReceiveQueueHandle {
     /// Dropped first, since the JFR's own deletion would wait for the claim.
     user: Arc<User>,
     pub(super) jfr: Arc<Jfr>,
@@ -35,17 +39,17 @@ struct User {
     claim: OnceLock<Claim>,
 }
 
-/// The settings of a [`ReceiveQueue`].
+/// The settings of a [`SharedReceiveQueue`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct ReceiveQueueBuilder {
+pub struct SharedReceiveQueueBuilder {
     queue: CompletionQueueHandle,
     mode: TransportMode,
     receive: ReceiveSettings,
     pool: Option<Pool>,
 }
 
-impl ReceiveQueueBuilder {
+impl SharedReceiveQueueBuilder {
     receive_setters!();
 
     /// The mode of its jetties and senders. The default is RM.
@@ -68,11 +72,11 @@ impl ReceiveQueueBuilder {
 
     /// Creates it.
     #[doc(alias = "urma_create_jfr")]
-    pub fn build(&self) -> Result<ReceiveQueue> {
+    pub fn build(&self) -> Result<SharedReceiveQueue> {
         let config = self.receive.to_raw(&self.queue, self.mode)?;
         let connection = Connection::fresh();
         let jfr = with_fresh_number(|| {
-            let mut jfr = Jfr::new(&self.queue, self.mode, config, connection.id())?;
+            let mut jfr = Jfr::new(&self.queue, self.mode, config, Role::Whole, connection.id())?;
             let number = Side::ReceiveQueue.route(jfr.id().id);
             let Some(route) = self.queue.0.ledger.open_route(number, connection.id(), None)? else {
                 return Ok(Err(jfr));
@@ -87,77 +91,146 @@ impl ReceiveQueueBuilder {
             desk.refilled = desk.refilled.iter().cloned().chain([Arc::downgrade(&jfr)]).collect();
             desk.needs_care = true;
         }
-        Ok(ReceiveQueue { user: Arc::new(User { connection, claim: OnceLock::new() }), jfr })
+        let user = Arc::new(User { connection, claim: OnceLock::new() });
+        Ok(SharedReceiveQueue(SharedReceiveQueueHandle { user, jfr }))
     }
 }
 
-impl ReceiveQueue {
-    /// Creates an empty RM queue for `depth` receives, which complete on `queue`.
+impl SharedReceiveQueue {
+    /// Creates an empty RM queue for `depth` receives, which complete on `queue`: unlike a shared
+    /// receive queue in verbs, a JFR has a completion queue of its own.
     pub fn new(queue: &impl AsRef<CompletionQueueHandle>, depth: u32) -> Result<Self> {
         Self::builder(queue, depth).build()
     }
 
     /// Starts one for `depth` receives, which complete on `queue`.
-    pub fn builder(queue: &impl AsRef<CompletionQueueHandle>, depth: u32) -> ReceiveQueueBuilder {
+    pub fn builder(
+        queue: &impl AsRef<CompletionQueueHandle>,
+        depth: u32,
+    ) -> SharedReceiveQueueBuilder {
         let (queue, receive) =
             (queue.as_ref().clone(), ReceiveSettings { depth, ..Default::default() });
-        ReceiveQueueBuilder { queue, mode: TransportMode::Rm, receive, pool: None }
+        SharedReceiveQueueBuilder { queue, mode: TransportMode::Rm, receive, pool: None }
     }
 
     /// Offers `sink` for one message. The completion has `tag`, and gives `sink` back filled.
     #[inline(always)]
     #[doc(alias = "urma_post_jfr_wr")]
-    pub fn post_recv<S: Sink>(&self, sink: S, tag: u64) -> Result<(), Refused<S>> {
+    pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
         // SAFETY: the builder opened the JFR.
-        unsafe { self.jfr.post(sink, tag) }
+        unsafe { self.0.jfr.post(sink, tag) }
     }
 
     /// Posts buffers of `pool`, with tag 0, until the queue is full or the pool is empty. Says how many.
-    pub fn refill(&self, pool: &Pool) -> Result<usize> {
-        self.jfr.refill(pool)
+    pub fn refill(&mut self, pool: &Pool) -> Result<usize> {
+        self.0.jfr.refill(pool)
     }
 
-    /// Asks for one [`Event::ReceiveQueueLow`](crate::Event) when fewer than `limit` receives are left.
+    /// Asks for one [`Event::SharedQueueLow`](crate::Event) when fewer than `limit` receives are left.
     #[doc(alias = "urma_modify_jfr", alias = "rx_threshold")]
-    pub fn set_limit(&self, limit: u32) -> Result<()> {
+    pub fn set_limit(&mut self, limit: u32) -> Result<()> {
         within("set_limit", "the limit", limit, 0..=self.depth() as u32)?;
         let mask = sys::JFR_RX_THRESHOLD.0;
         let mut attr = sys::urma_jfr_attr_t { mask, rx_threshold: limit, ..Default::default() };
-        let _pass = self.jfr.queue.0.gate.enter();
+        let _pass = self.0.jfr.queue.0.gate.enter();
         // SAFETY: the JFR is live, and its gate is held.
         status("urma_modify_jfr", unsafe {
             self.context().library().urma_modify_jfr(self.as_raw(), &mut attr)
         })
     }
 
-    /// Describes it, for a peer to send here directly. RC queues are reached only through jetties.
+    /// Describes it, for a peer to send here directly. It fails for an RC queue, which is reached only
+    /// through jetties.
     pub fn descriptor(&self) -> Result<JettyDescriptor> {
-        if self.jfr.mode == TransportMode::Rc {
+        if self.0.jfr.mode == TransportMode::Rc {
             return Err(Error::invalid("descriptor", "an RC peer binds to a jetty"));
         }
-        let (id, Jfr { mode, token, .. }) = (self.jfr.id(), &*self.jfr);
-        self.user.claim.get_or_init(|| Claim::new(&self.jfr.queue, id.id));
-        Ok(JettyDescriptor::new(self.context(), TargetKind::ReceiveQueue, id, *mode, *token))
+        let (id, Jfr { mode, token, .. }) = (self.0.jfr.id(), &*self.0.jfr);
+        self.0.user.claim.get_or_init(|| Claim::new(&self.0.jfr.queue, id.id));
+        Ok(JettyDescriptor::new(self.context(), TargetKind::SharedReceiveQueue, id, *mode, *token))
     }
 
-    /// The connection of the messages that are sent to it directly.
+    /// A handle for creating jetties while this queue is filled elsewhere.
+    pub fn handle(&self) -> SharedReceiveQueueHandle {
+        self.0.clone()
+    }
+
+    /// Names the queue in [`Event`](crate::Event)s, and is the connection of messages sent to it directly.
     pub fn id(&self) -> ConnectionId {
-        self.user.connection.id()
+        self.0.id()
     }
 
     /// Its address and number.
     pub fn local_id(&self) -> JettyId {
-        JettyId::from_raw(self.jfr.id())
+        JettyId::from_raw(self.0.jfr.id())
     }
 
     /// How many receives can be posted.
     pub fn depth(&self) -> usize {
-        self.jfr.depth_and_posted().0
+        self.0.jfr.depth_and_posted().0
     }
 
     /// How many receives have not been polled yet.
     pub fn in_flight(&self) -> usize {
-        self.jfr.depth_and_posted().1
+        self.0.jfr.depth_and_posted().1
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        self.0.jfr.queue.context()
+    }
+
+    /// The C handle, valid while this queue or a jetty of it lives. It has no lock of its own.
+    pub fn as_raw(&self) -> *mut sys::urma_jfr_t {
+        self.0.jfr.raw.get()
+    }
+
+    /// Deletes it, and gives the completions of its receives that `queues` had not yet given out.
+    ///
+    /// While a handle, a builder or a jetty remains, it is refused as [`ErrorKind::Busy`] and comes back.
+    /// A dropped jetty remains until it has drained, so [`close`](crate::Jetty::close) the jetties first.
+    /// If the deletion fails, its buffers are leaked.
+    #[doc(alias = "urma_delete_jfr")]
+    pub fn close<'a>(
+        self,
+        queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
+    ) -> Result<Vec<Completion>, Refused<Self>> {
+        let id = self.id();
+        let mut queue = queues.into_iter().find(|queue| self.0.jfr.queue.is_same(queue.as_ref()));
+        // Deletion would purge the messages that have come.
+        if let Some(Err(error)) = queue.as_mut().map(|queue| queue.catch_up()) {
+            return Err(Refused::new(error, Some(self)));
+        }
+        let SharedReceiveQueueHandle { user, jfr } = self.0;
+        let jfr = match Arc::try_unwrap(jfr) {
+            Ok(jfr) => jfr,
+            Err(jfr) => {
+                return Err(Refused::new(
+                    busy(),
+                    Some(Self(SharedReceiveQueueHandle { user, jfr })),
+                ));
+            }
+        };
+        drop(user);
+        let closed = jfr.delete().and_then(|()| match queue {
+            Some(queue) => queue.catch_up().map(|()| queue.take_completions(id)),
+            None => Ok(Vec::new()),
+        });
+        closed.map_err(|error| Refused::new(error, None))
+    }
+}
+
+fn busy() -> Error {
+    Error::new(ErrorKind::Busy, "close", "a handle or a jetty still uses the queue").with_cure(
+        "drop its handles and builders, and `close` its jetties: \
+         a dropped one lingers until it has drained",
+    )
+}
+
+impl SharedReceiveQueueHandle {
+    /// See [`SharedReceiveQueue::id`].
+    pub fn id(&self) -> ConnectionId {
+        self.user.connection.id()
     }
 
     /// Its context.
@@ -165,36 +238,32 @@ impl ReceiveQueue {
         self.jfr.queue.context()
     }
 
-    /// The C handle, valid while this queue or a jetty of it lives. It has no lock of its own.
+    /// The C handle, valid while this handle lives.
     pub fn as_raw(&self) -> *mut sys::urma_jfr_t {
         self.jfr.raw.get()
     }
+}
 
-    /// Deletes it, and gives the completions of its receives that `queues` had not yet given out.
-    ///
-    /// It fails with [`ErrorKind::Busy`] while a clone or a jetty remains, and the last of those then
-    /// deletes it. If the deletion fails, its buffers are leaked. A dropped jetty remains until it has
-    /// drained, so [`close`](crate::Jetty::close) the jetties first.
-    #[doc(alias = "urma_delete_jfr")]
-    pub fn close<'a>(
-        self,
-        queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
-    ) -> Result<Vec<Completion>> {
-        let id = self.id();
-        let mut queue = queues.into_iter().find(|queue| self.jfr.queue.is_same(queue.as_ref()));
-        // Deletion would purge the messages that have come.
-        queue.iter_mut().try_for_each(|queue| queue.catch_up())?;
-        drop(self.user);
-        let busy = || {
-            Error::new(ErrorKind::Busy, "close", "a clone or a jetty still uses the queue").with_cure("drop its clones and builders, and `close` its jetties: a dropped one lingers until it has drained")
-        };
-        Arc::into_inner(self.jfr).ok_or_else(busy)?.delete()?;
-        queue.map_or(Ok(Vec::new()), |queue| queue.catch_up().map(|()| queue.take_completions(id)))
+impl AsRef<SharedReceiveQueueHandle> for SharedReceiveQueue {
+    fn as_ref(&self) -> &SharedReceiveQueueHandle {
+        &self.0
     }
 }
 
-impl fmt::Debug for ReceiveQueue {
+impl AsRef<Self> for SharedReceiveQueueHandle {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ReceiveQueue({} {})", self.jfr.mode, self.local_id())
+        write!(f, "SharedReceiveQueue({} {})", self.0.jfr.mode, self.local_id())
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueueHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedReceiveQueueHandle").field(&self.id()).finish()
     }
 }
