@@ -11,8 +11,8 @@ use crate::{Discovery, Domain, Error, ErrorKind, Fabric, Result};
 
 /// The most pieces that a request may have on any provider.
 pub(crate) const MAX_PIECES: usize = 4;
-/// How much of an inline message a request's context can hold.
-pub(crate) const INLINE_ROOM: usize = 128;
+/// How much of an inline message the ledger keeps for a request.
+pub(crate) const INLINE_ROOM: usize = verbs_core::provider::SPARE_ROOM;
 /// EFA splits anything longer, and may then refuse a request whose first part is under way.
 pub(crate) const MAX_TRANSFER: usize = 1 << 30;
 

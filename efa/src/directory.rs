@@ -20,6 +20,7 @@ pub(crate) struct Directory {
     pub raw: Object<fid_av>,
     /// Providers do not count insertions of one address alike, so each is inserted once.
     entries: HashMap<Vec<u8>, Entry>,
+    /// By index. The last stands for nobody.
     connections: Vec<ConnectionId>,
     /// How many entries stand for somebody.
     len: usize,
@@ -47,10 +48,12 @@ impl Directory {
         self.connections.get(index as usize).copied().unwrap_or(ConnectionId::NONE)
     }
 
-    /// Whom each index stands for.
+    /// [`connection`](Self::connection) for a loop. It has no branch, since sends have no sender.
     #[inline(always)]
-    pub fn connections(&self) -> &[ConnectionId] {
-        &self.connections
+    pub fn senders(&self) -> impl Fn(fi_addr_t) -> ConnectionId + Copy {
+        let all =
+            if self.connections.is_empty() { &[ConnectionId::NONE] } else { &*self.connections };
+        move |index| all[(index as usize).min(all.len() - 1)]
     }
 
     pub fn find(&self, address: &[u8]) -> Option<&Entry> {
@@ -92,8 +95,8 @@ impl Directory {
         let users = self.find(address).map_or(0, |entry| entry.users) + 1;
         let entry = Entry { index: peer.index, peer: Arc::downgrade(peer), users };
         let index = entry.index as usize;
-        if self.connections.len() <= index {
-            self.connections.resize(index + 1, ConnectionId::NONE);
+        if self.connections.len() <= index + 1 {
+            self.connections.resize(index + 2, ConnectionId::NONE);
         }
         self.len += usize::from(self.connections[index] == ConnectionId::NONE);
         self.connections[index] = connection;

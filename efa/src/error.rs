@@ -46,30 +46,38 @@ pub(crate) struct Cause {
     words: String,
 }
 
+/// Every cause so far, and the number of each.
+struct Known {
+    causes: Vec<&'static Cause>,
+    numbers: BTreeMap<(bool, c_int, c_int, String), u64>,
+}
+
+static KNOWN: Mutex<Known> = Mutex::new(Known { causes: Vec::new(), numbers: BTreeMap::new() });
+
 impl Cause {
-    /// Keeps each cause for good, so that a completion can carry one without owning anything.
-    pub fn intern(
-        is_efa: bool,
-        status: c_int,
-        provider_code: c_int,
-        words: String,
-    ) -> &'static Self {
+    /// Keeps each cause for good, so that a completion can carry its number and own nothing.
+    pub fn intern(is_efa: bool, status: c_int, provider_code: c_int, words: String) -> u64 {
         /// A provider has a few dozen. This bounds one that reports garbage.
         const MOST: usize = 4096;
-        type Key = (bool, c_int, c_int, String);
-        static KNOWN: Mutex<BTreeMap<Key, &Cause>> = Mutex::new(BTreeMap::new());
+
+        let Known { causes, numbers } = &mut *lock(&KNOWN);
+        // EFA's words can name the peer. When there are too many, the codes must do.
+        let words = if causes.len() < MOST / 2 { words } else { String::new() };
+        let key = (is_efa, status, provider_code, words.clone());
+        if causes.len() >= MOST {
+            return numbers.get(&key).copied().unwrap_or(u64::MAX);
+        }
+        *numbers.entry(key).or_insert_with(|| {
+            causes.push(Box::leak(Box::new(Self { status, provider_code, is_efa, words })));
+            causes.len() as u64 - 1
+        })
+    }
+
+    #[cold]
+    pub fn numbered(number: u64) -> &'static Self {
         static OTHER: Cause =
             Cause { status: FI_EOTHER, provider_code: 0, is_efa: false, words: String::new() };
-
-        let mut known = lock(&KNOWN);
-        // EFA's words can name the peer. When there are too many, the codes must do.
-        let words = if known.len() < MOST / 2 { words } else { String::new() };
-        let key = (is_efa, status, provider_code, words.clone());
-        if known.len() >= MOST {
-            return known.get(&key).copied().unwrap_or(&OTHER);
-        }
-        let cause = || &*Box::leak(Box::new(Self { status, provider_code, is_efa, words }));
-        known.entry(key).or_insert_with(cause)
+        lock(&KNOWN).causes.get(number as usize).copied().unwrap_or(&OTHER)
     }
 
     pub fn error(&self, operation: Operation) -> Error {

@@ -66,9 +66,10 @@ pub mod provider {
     pub use crate::connection::Connection;
     pub use crate::gate::{Gate, Pass};
     pub use crate::ledger::{
-        Anchor, AnyOrder, BATCH, Class, Completions, Cursor, Discipline, Fetched, InOrder, Ledger,
-        MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room, Route, SharedQueue,
-        SharedSlots, Signal, Staged, Until, WorkQueue, raw_id, slot_index, with_fresh_number,
+        Addressed, Anchor, AnyOrder, BATCH, CONTEXT_LEN, Class, Completions, Cursor, Discipline,
+        Fetched, InOrder, Ledger, MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room,
+        Route, SPARE_ROOM, SharedQueue, SharedSlots, Signal, Staged, Until, WorkQueue, raw_id,
+        with_fresh_number,
     };
     pub use crate::memory::{
         Divisible, DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,

@@ -1,6 +1,5 @@
 //! Completion queues.
 
-mod contexts;
 mod record;
 mod shared;
 mod state;
@@ -14,7 +13,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub(crate) use contexts::Contexts;
 use efa_sys::*;
 pub use record::Details;
 use record::Record;
@@ -59,9 +57,8 @@ impl CompletionQueueBuilder {
     pub fn build(&self) -> Result<CompletionQueue> {
         let mut poller = Poller::new(self.capacity)?;
         let ledger = poller.ledger();
-        let (contexts, pages) = Contexts::allocate(ledger.slot_count())?;
         let (raw, descriptor) = self.open()?;
-        let core = Arc::new(QueueCore::new(raw, ledger, (contexts, pages), &self.domain));
+        let core = Arc::new(QueueCore::new(raw, ledger, &self.domain));
         // SAFETY: the provider keeps its descriptor open as long as the queue.
         let descriptor = descriptor.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
         let wait_set = descriptor.map(WaitSet::new).transpose()?;
@@ -142,7 +139,7 @@ impl CompletionQueue {
     #[doc(alias = "fi_cq_read", alias = "fi_cq_readfrom")]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
         let core = &*self.handle.0;
-        // SAFETY: `fetch` gives each of this queue's records once, with the id that its context holds.
+        // SAFETY: `fetch` gives each of this queue's records once, and a request's context is its id.
         unsafe { self.poller.poll(|records| core.fetch_promptly(records)) }.map(Completions)
     }
 

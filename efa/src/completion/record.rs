@@ -4,39 +4,51 @@ use std::fmt;
 use std::mem::offset_of;
 
 use efa_sys::*;
-use verbs_core::provider::{self, AnyOrder, Class, NO_ID};
+use verbs_core::provider::{self, Addressed, CONTEXT_LEN, Class, NO_ID, raw_id};
 
 use crate::error::Cause;
 use crate::{ConnectionId, Error, ErrorKind, Operation};
 
 /// Flags of our own, in bits that libfabric leaves unused.
 pub(super) const FAILED: u64 = 1;
-pub(super) const UNSOLICITED: u64 = 1 << 7;
+/// In place of `FI_REMOTE_WRITE`, when the write has used a receive up.
+pub(super) const WRITE_IN_RECEIVE: u64 = 1 << 7;
+/// The id is a [`raw_id`] already.
+pub(super) const TAGGED_RAW: u64 = 1 << 15;
 
-/// The provider writes an `fi_cq_tagged_entry` here, and the reader then translates it in place.
+/// The provider writes an `fi_cq_tagged_entry` here, and the reader then adds its sender.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Record {
-    /// The context at first, then the ledger's id.
+    /// The context, which is the ledger's id.
     pub id: u64,
     pub flags: u64,
     pub len: usize,
-    /// In place of `buf`, which only a multi-receive needs. Not set for a plain transmit.
+    /// In place of `buf`, which only a multi-receive needs. It means nothing for a transmit.
     pub connection: ConnectionId,
-    /// If the request failed, the exposed address of its `&'static Cause`.
+    /// If the request failed, the number of its [`Cause`].
     pub data: u64,
     pub match_bits: u64,
 }
 
 const _: () = assert!(
-    size_of::<Record>() == size_of::<fi_cq_tagged_entry>()
+    size_of::<fi_context2>() <= CONTEXT_LEN
+        && size_of::<Record>() == size_of::<fi_cq_tagged_entry>()
         && offset_of!(Record, connection) == offset_of!(fi_cq_tagged_entry, buf)
         && offset_of!(Record, match_bits) == offset_of!(fi_cq_tagged_entry, tag)
 );
 
+impl Record {
+    /// Whether the provider reports a peer's write. Not every one says so.
+    pub(super) fn is_write(&self) -> bool {
+        self.flags & FI_REMOTE_WRITE != 0
+            || (self.id == NO_ID && self.flags & FI_REMOTE_CQ_DATA != 0)
+    }
+}
+
 impl provider::Record for Record {
     type Details = Details;
-    type Discipline = AnyOrder;
+    type Discipline = Addressed;
     const REPORTS_EVERY_FAILURE: bool = true;
     const ALWAYS_HAS_ID: bool = true;
 
@@ -51,9 +63,9 @@ impl provider::Record for Record {
 
     #[inline(always)]
     fn class(&self) -> Class {
-        match self.flags & (FAILED | UNSOLICITED) {
+        match self.flags & (FAILED | FI_REMOTE_WRITE) {
             0 => Class::Succeeded,
-            UNSOLICITED => Class::Unsolicited,
+            FI_REMOTE_WRITE => Class::Unsolicited,
             _ => Class::Failed,
         }
     }
@@ -61,6 +73,20 @@ impl provider::Record for Record {
     #[inline(always)]
     fn id(&self) -> u64 {
         self.id
+    }
+
+    #[cold]
+    fn as_foreign(&self) -> Self {
+        let mut record = *self;
+        if self.is_write() {
+            record.flags |= FI_REMOTE_WRITE;
+        } else if self.id != NO_ID && self.flags & TAGGED_RAW == 0 {
+            record.id = raw_id(self.id);
+        }
+        if record.flags & (FI_RECV | FI_REMOTE_WRITE | WRITE_IN_RECEIVE) == 0 {
+            record.connection = ConnectionId::NONE;
+        }
+        record
     }
 
     #[inline(always)]
@@ -99,9 +125,7 @@ pub struct Details {
 impl Details {
     #[inline(always)]
     fn cause(&self) -> Option<&'static Cause> {
-        // SAFETY: only the reader sets the flag, and it stores the cause beside it.
-        (self.flags & FAILED != 0)
-            .then(|| unsafe { &*std::ptr::with_exposed_provenance(self.data as usize) })
+        (self.flags & FAILED != 0).then(|| Cause::numbered(self.data))
     }
 
     /// The immediate data that came with a peer's message or write.
@@ -123,7 +147,7 @@ impl Details {
     /// [`Operation::Receive`] if [`immediate_uses_receive`](crate::DeviceAttributes::immediate_uses_receive).
     #[inline]
     pub fn is_remote_write(&self) -> bool {
-        self.flags & FI_REMOTE_WRITE != 0
+        self.flags & (FI_REMOTE_WRITE | WRITE_IN_RECEIVE) != 0
     }
 
     /// libfabric's code for a failure that the provider reported, such as [`FI_ETRUNC`], or else zero.

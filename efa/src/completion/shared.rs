@@ -4,45 +4,38 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 
 use efa_sys::{fid_av, fid_cq};
-use verbs_core::provider::{AnyOrder, BATCH, Fetched, Ledger, is_on_runtime, leak, off_runtime};
+use verbs_core::provider::{Addressed, BATCH, Fetched, Ledger, is_on_runtime, leak, off_runtime};
 
+use super::State;
 use super::record::Record;
-use super::{Contexts, State};
 use crate::object::Object;
 use crate::turn::{Serial, Turn};
-use crate::{Domain, Pages, Result};
+use crate::{Domain, Result};
 
 pub(crate) struct QueueCore {
     pub state: Serial<State>,
-    pub ledger: Ledger<AnyOrder>,
-    pub contexts: Contexts,
+    pub ledger: Ledger<Addressed>,
     /// A post was refused for a reason that only polling cures, and that may raise no event.
     pub is_stalled: AtomicBool,
     /// The open address vector and its length, for those who need no turn to ask.
     pub vector: AtomicPtr<fid_av>,
     pub peer_count: AtomicUsize,
     raw: Object<fid_cq>,
-    /// The contexts' pages and the domain, dropped only once the queue has closed.
-    parents: ManuallyDrop<(Pages, Domain)>,
+    /// The ledger, which has the contexts, and the domain, dropped only once the queue has closed.
+    parents: ManuallyDrop<(Ledger<Addressed>, Domain)>,
 }
 
 impl QueueCore {
-    pub fn new(
-        raw: Object<fid_cq>,
-        ledger: Ledger<AnyOrder>,
-        (contexts, pages): (Contexts, Pages),
-        domain: &Domain,
-    ) -> Self {
-        let state = State::new(Object::alias(raw.as_ptr()), contexts, domain.device());
+    pub fn new(raw: Object<fid_cq>, ledger: Ledger<Addressed>, domain: &Domain) -> Self {
+        let state = State::new(Object::alias(raw.as_ptr()), domain.device());
         Self {
             state: domain.0.serial.beside(state),
-            ledger,
-            contexts,
+            ledger: ledger.clone(),
             is_stalled: AtomicBool::new(false),
             vector: AtomicPtr::default(),
             peer_count: AtomicUsize::new(0),
             raw,
-            parents: ManuallyDrop::new((pages, domain.clone())),
+            parents: ManuallyDrop::new((ledger, domain.clone())),
         }
     }
 

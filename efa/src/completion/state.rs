@@ -1,14 +1,12 @@
 //! Reading a completion queue, and the event queue of its endpoint.
 
-use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_char, c_int, c_void};
 
 use efa_sys::*;
 use verbs_core::provider::{BATCH, Fetched, NO_ID, Record as _, raw_id};
 
-use super::contexts::Contexts;
-use super::record::{FAILED, Record, UNSOLICITED};
+use super::record::{FAILED, Record, TAGGED_RAW, WRITE_IN_RECEIVE};
 use crate::directory::Directory;
 use crate::error::{Cause, describe, failure};
 use crate::info::text;
@@ -41,32 +39,33 @@ pub(crate) struct State {
     pub tenant: Tenant,
     /// Reading would let an endpoint that counts as closed carry on.
     is_frozen: bool,
-    contexts: Contexts,
     sources: [fi_addr_t; BATCH],
     set_aside: VecDeque<Record>,
     /// The context and the tag of each request from `post_raw`, by the context's address.
-    raw_requests: RefCell<HashMap<usize, (Vec<usize>, u64)>>,
+    raw_requests: HashMap<usize, (Vec<usize>, u64)>,
     stray_errors: VecDeque<Error>,
     /// Reads left until the slow path. Zero while anything is set aside or frozen.
     quick_reads: u32,
+    /// Records may need [`translate`](Self::translate).
+    needs_care: bool,
     is_efa: bool,
     immediate_uses_receive: bool,
 }
 
 impl State {
-    pub fn new(raw: Object<fid_cq>, contexts: Contexts, device: &Device) -> Self {
+    pub fn new(raw: Object<fid_cq>, device: &Device) -> Self {
         Self {
             raw,
             events: Object::CLOSED,
             directory: Directory::new(Object::CLOSED),
             tenant: Tenant::Vacant,
             is_frozen: false,
-            contexts,
             sources: [FI_ADDR_NOTAVAIL; BATCH],
             set_aside: VecDeque::new(),
-            raw_requests: RefCell::default(),
+            raw_requests: HashMap::new(),
             stray_errors: VecDeque::new(),
             quick_reads: 0,
+            needs_care: true,
             is_efa: device.is_efa(),
             immediate_uses_receive: device.attributes().immediate_uses_receive,
         }
@@ -138,54 +137,47 @@ impl State {
             return self.read_nothing(status as c_int, &mut records[0]);
         }
         let count = (status as usize).min(BATCH);
-        let (contexts, senders) = (self.contexts, self.directory.connections());
-        for (record, &source) in records[..count].iter_mut().zip(&self.sources) {
-            // SAFETY: the record is new.
-            match unsafe { contexts.id_of(record.id as usize) } {
-                Some(id) if record.flags & (FI_REMOTE_WRITE | FAILED | UNSOLICITED) == 0 => {
-                    record.id = id;
-                    if record.flags & FI_RECV != 0 {
-                        let sender = senders.get(source as usize);
-                        record.connection = sender.copied().unwrap_or(ConnectionId::NONE);
-                    }
-                }
-                _ => self.translate_unusual(record, source),
+        // Whole groups, so that the loop costs little beside its loads and stores.
+        let groups = records.as_chunks_mut::<8>().0.iter_mut().zip(self.sources.as_chunks::<8>().0);
+        let senders = self.directory.senders();
+        for (records, sources) in groups.take(count.div_ceil(8)) {
+            for (record, &source) in records.iter_mut().zip(sources) {
+                record.connection = senders(source);
             }
+        }
+        if self.needs_care {
+            self.translate(&mut records[..count]);
         }
         Ok(Fetched { count, drained: false })
     }
 
-    #[cold]
+    /// Says in each record what only the provider or a raw request's poster knows.
     #[inline(never)]
-    fn translate_unusual(&self, record: &mut Record, source: fi_addr_t) {
-        // SAFETY: the record is new.
-        let id = unsafe { self.contexts.id_of(record.id as usize) };
-        record.flags &= !(FAILED | UNSOLICITED);
-        if record.id == 0 && record.flags & FI_REMOTE_CQ_DATA != 0 {
-            record.flags |= FI_REMOTE_WRITE;
-        }
-        let is_write = record.flags & FI_REMOTE_WRITE != 0;
-        // The software providers leave an earlier record's source in place for a write.
-        let has_source = if is_write { self.is_efa } else { record.flags & FI_RECV != 0 };
-        record.connection = match has_source {
-            true => self.directory.connection(source),
-            false => ConnectionId::NONE,
-        };
-        if is_write {
-            record.len = 0;
-            if !self.immediate_uses_receive || record.id == 0 {
-                (record.id, record.flags) = (NO_ID, record.flags | UNSOLICITED);
-                return;
+    fn translate(&mut self, records: &mut [Record]) {
+        for record in records {
+            if record.is_write() {
+                // The software providers leave an earlier record's source in place.
+                if !self.is_efa {
+                    record.connection = ConnectionId::NONE;
+                }
+                if !self.immediate_uses_receive || record.id == NO_ID {
+                    continue;
+                }
+                (record.len, record.flags) =
+                    (0, record.flags & !FI_REMOTE_WRITE | WRITE_IN_RECEIVE);
             }
+            self.finish_raw(record);
         }
-        record.id = id.unwrap_or_else(|| self.finish_raw(record.id as usize));
+        self.needs_care =
+            !self.is_efa || self.immediate_uses_receive || !self.raw_requests.is_empty();
     }
 
     /// Runs `post` with a context whose record will have `tag`, and gives its status.
     pub fn post_raw(&mut self, tag: u64, post: impl FnOnce(*mut c_void) -> isize) -> isize {
         // A vector, because a box may not be written through other pointers while it is moved.
         let mut context = vec![0; size_of::<fi_context2>() / size_of::<usize>()];
-        let (start, requests) = (context.as_mut_ptr(), self.raw_requests.get_mut());
+        let (start, requests) = (context.as_mut_ptr(), &mut self.raw_requests);
+        self.needs_care = true;
         requests.insert(start.expose_provenance(), (context, tag));
         let status = post(start.cast());
         // After any other failure the provider may have kept it.
@@ -195,10 +187,13 @@ impl State {
         status
     }
 
-    /// The id for a record whose context is not the ledger's.
-    fn finish_raw(&self, context: usize) -> u64 {
-        let known = self.raw_requests.borrow_mut().remove(&context);
-        if context == 0 { NO_ID } else { raw_id(known.map_or(context as u64, |(_, tag)| tag)) }
+    /// Gives a record the tag of its request, if that came from `post_raw`.
+    fn finish_raw(&mut self, record: &mut Record) {
+        if !self.raw_requests.is_empty()
+            && let Some((_, tag)) = self.raw_requests.remove(&(record.id as usize))
+        {
+            (record.id, record.flags) = (raw_id(tag), record.flags | TAGGED_RAW);
+        }
     }
 
     #[inline]
@@ -230,16 +225,13 @@ impl State {
         let words =
             words(code, |room, len| unsafe { fi_cq_strerror(queue, code, err_data, room, len) });
         let context = op_context.expose_provenance();
-        // SAFETY: the record is new.
-        let id = unsafe { self.contexts.id_of(context) };
         *record = Record::blank();
         if context == 0 || (entry.flags & FI_REMOTE_WRITE != 0 && !self.immediate_uses_receive) {
             self.note_stray(describe("fi_cq_readerr", self.is_efa, false, err, prov_errno, &words));
         } else {
-            let cause = Cause::intern(self.is_efa, err, prov_errno, words);
-            record.id = id.unwrap_or_else(|| self.finish_raw(context));
-            record.flags = FAILED;
-            record.data = std::ptr::from_ref(cause).expose_provenance() as u64;
+            (record.id, record.flags) = (context as u64, FAILED);
+            self.finish_raw(record);
+            record.data = Cause::intern(self.is_efa, err, prov_errno, words);
         }
         Ok(1)
     }

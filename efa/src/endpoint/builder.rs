@@ -107,7 +107,6 @@ impl EndpointBuilder {
             receives: ManuallyDrop::new(receives),
             raw: Object::alias(parts.raw()),
             turn: queue.state.beside(()),
-            contexts: queue.contexts,
             limits,
             needs_descriptors: device.has_mr_mode(FI_MR_LOCAL),
             emulates_writes,

@@ -17,10 +17,9 @@ pub use builder::EndpointBuilder;
 use efa_sys::{FI_EAGAIN, fid_ep};
 pub use options::{CompletionLevel, RecvOptions, SendOptions};
 use teardown::Parts;
-use verbs_core::provider::{AnyOrder, Connection, Until, WorkQueue, off_runtime};
+use verbs_core::provider::{Addressed, Connection, Until, WorkQueue, off_runtime};
 use work::{Verb, Work};
 
-use crate::completion::Contexts;
 use crate::device::Provider;
 use crate::object::Object;
 use crate::turn::Serial;
@@ -36,12 +35,11 @@ use crate::{
 #[doc(alias = "fid_ep", alias = "FI_EP_RDM")]
 pub struct Endpoint {
     /// Both are taken together with `parts`.
-    sends: ManuallyDrop<WorkQueue<AnyOrder>>,
-    receives: ManuallyDrop<WorkQueue<AnyOrder>>,
+    sends: ManuallyDrop<WorkQueue<Addressed>>,
+    receives: ManuallyDrop<WorkQueue<Addressed>>,
     /// A copy of the pointer that `parts` owns.
     raw: Object<fid_ep>,
     turn: Serial<()>,
-    contexts: Contexts,
     limits: DeviceAttributes,
     needs_descriptors: bool,
     emulates_writes: bool,
@@ -167,7 +165,7 @@ impl Endpoint {
     }
 
     #[inline(always)]
-    fn queue_for(&mut self, verb: Verb) -> &mut WorkQueue<AnyOrder> {
+    fn queue_for(&mut self, verb: Verb) -> &mut WorkQueue<Addressed> {
         if verb.is_receive() { &mut self.receives } else { &mut self.sends }
     }
 

@@ -9,7 +9,7 @@ use efa_sys::*;
 use verbs_core::provider::{AnyOperand, unlikely};
 
 use super::stage::Plan;
-use super::work::{Order, Piece, Verb, Work};
+use super::work::{Order, Piece, Verb, Work, context_of};
 use super::{Endpoint, RecvOptions, SendOptions};
 use crate::error::failure;
 use crate::{Error, ErrorKind, Peer, Refused, RemoteSlice, Result, Sink, Source};
@@ -40,7 +40,7 @@ impl Endpoint {
         };
         // SAFETY: the ledger keeps the buffer and the peer, and this is the turn.
         let status = self.in_turn(|raw| unsafe {
-            let context = self.contexts.claim(staged.id);
+            let context = context_of(staged.id);
             let Piece { start, len, descriptor } = Piece::of(&staged, 0);
             fi_send(raw, start, len, descriptor, peer.as_raw(), context)
         });
@@ -77,7 +77,7 @@ impl Endpoint {
 
     fn post_inline(&mut self, plan: Plan, bytes: &[u8]) -> Result<()> {
         let (id, order, piece) = self.stage_inline(plan, bytes)?;
-        // SAFETY: the request was staged just now, and the piece is in its context.
+        // SAFETY: the request was staged just now, and the piece is in its spare room.
         unsafe { self.post_piece(id, order, piece) }
     }
 
@@ -99,7 +99,7 @@ impl Endpoint {
         };
         // SAFETY: the ledger keeps the buffer, and this is the turn.
         let status = self.in_turn(|raw| unsafe {
-            let context = self.contexts.claim(staged.id);
+            let context = context_of(staged.id);
             let Piece { start, len, descriptor } = Piece::of(&staged, 0);
             fi_recv(raw, start, len, descriptor, FI_ADDR_UNSPEC, context)
         });
@@ -215,9 +215,7 @@ impl Endpoint {
     pub fn cancel_recv(&mut self, tag: u64) -> Result<()> {
         for id in self.receives.ids_with_tag(tag) {
             // SAFETY: the endpoint is open, and the provider only looks the context up.
-            match self.in_turn(|raw| unsafe { fi_cancel(raw.cast(), self.contexts.of(id)) })
-                as c_int
-            {
+            match self.in_turn(|raw| unsafe { fi_cancel(raw.cast(), context_of(id)) }) as c_int {
                 0.. => {}
                 status if status == -FI_ENOENT => {}
                 status if status == -FI_EAGAIN => return Err(Error::queue_full()),
@@ -246,7 +244,7 @@ impl Endpoint {
         let mut place = MaybeUninit::uninit();
         // SAFETY: passed on from the caller.
         unsafe {
-            self.write(place.as_mut_ptr(), id, order, once(piece));
+            Work::write(place.as_mut_ptr(), id, order, once(piece));
             Ok(self.submit::<()>(place.as_ptr())?)
         }
     }

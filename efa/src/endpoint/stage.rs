@@ -235,7 +235,9 @@ impl Endpoint {
         // SAFETY: each request was staged just now, so its queue had room.
         unsafe {
             match self.stage_plain(plan, operand) {
-                Ok(staged) => self.write(place, staged.id, plan.order, once(Piece::of(&staged, 0))),
+                Ok(staged) => {
+                    Work::write(place, staged.id, plan.order, once(Piece::of(&staged, 0)))
+                }
                 Err(operand) => {
                     if plan.operation != Operation::Read {
                         unlikely();
@@ -250,33 +252,18 @@ impl Endpoint {
 
     /// # Safety
     ///
-    /// As for [`write`](Self::write).
+    /// `place` must be valid for writes, and `staged` must be the request that was staged last.
     #[inline(never)]
     unsafe fn write_pieces(&self, place: *mut Work, staged: &Staged, order: Order) {
         // SAFETY: passed on from the caller.
         unsafe {
             match staged.count {
-                0 => self.write(place, staged.id, order, once(self.scratch(0))),
+                0 => Work::write(place, staged.id, order, once(self.scratch(0))),
                 count => {
-                    self.write(place, staged.id, order, (0..count).map(|at| Piece::of(staged, at)))
+                    Work::write(place, staged.id, order, (0..count).map(|at| Piece::of(staged, at)))
                 }
             }
         }
-    }
-
-    /// # Safety
-    ///
-    /// `place` must be valid for writes, and request `id` must be the one that was staged last.
-    #[inline(always)]
-    pub(super) unsafe fn write(
-        &self,
-        place: *mut Work,
-        id: u64,
-        order: Order,
-        pieces: impl Iterator<Item = Piece>,
-    ) {
-        // SAFETY: passed on from the caller.
-        unsafe { Work::write(place, (id, self.contexts.claim(id)), order, pieces) }
     }
 
     /// Stages a copy of `bytes`, and gives the request's id.
@@ -300,8 +287,9 @@ impl Endpoint {
             order.flags |= FI_INJECT;
         }
         // Providers that must wait for the peer keep the pointer, whatever `FI_INJECT` promises.
-        // SAFETY: the request was staged just now.
-        let start = unsafe { self.contexts.keep_inline(id, bytes) };
-        Ok((id, order, Piece { start, len, descriptor: null_mut() }))
+        let room = self.vector.queue.ledger.spare_room(id);
+        // SAFETY: the room is this request's, and no inline limit exceeds it.
+        unsafe { room.copy_from_nonoverlapping(bytes.as_ptr(), len) };
+        Ok((id, order, Piece { start: room.cast(), len, descriptor: null_mut() }))
     }
 }

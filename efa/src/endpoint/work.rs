@@ -10,6 +10,12 @@ use verbs_core::provider::Staged;
 use crate::device::MAX_PIECES;
 use crate::region::Grant;
 
+/// What the provider may use while request `id` is in flight, and gives back in its record.
+#[inline(always)]
+pub(super) fn context_of(id: u64) -> *mut c_void {
+    with_exposed_provenance_mut(id as usize)
+}
+
 /// The C function that posts a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verb {
@@ -114,10 +120,11 @@ impl Work {
     #[inline(always)]
     pub unsafe fn write(
         place: *mut Self,
-        (id, context): (u64, *mut c_void),
+        id: u64,
         order: Order,
         pieces: impl Iterator<Item = Piece>,
     ) {
+        let context = context_of(id);
         let Order { verb, peer: addr, flags, data, matching: (tag, ignore), remote } = order;
         // SAFETY: passed on from the caller, and the count is cut to the room.
         unsafe {

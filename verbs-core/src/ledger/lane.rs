@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::slot::{Contents, Slot, is_busy, slot_index};
+use super::slot::{Contents, Slot, is_busy};
 use super::{QueueConfig, Room};
 use crate::ConnectionId;
 use crate::util::lock;
@@ -150,7 +150,8 @@ impl Drop for Ring {
     fn drop(&mut self) {
         let mut desk = lock(&self.room.book.desk);
         let start = desk.free.len();
-        desk.free.extend(self.slots().map(|(_, state)| slot_index(state) as u32));
+        let table = &self.room.book.table;
+        desk.free.extend(self.slots().map(|(_, state)| table.index_of(state) as u32));
         // The next queue then walks its slots in ascending order too.
         desk.free[start..].reverse();
     }

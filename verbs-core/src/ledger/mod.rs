@@ -19,6 +19,7 @@
 
 mod chores;
 mod completions;
+mod contexts;
 mod lane;
 mod plain;
 mod poller;
@@ -42,14 +43,15 @@ use std::task::Waker;
 use chores::Task;
 pub use chores::{Chore, Signal, Until};
 pub use completions::Completions;
+pub use contexts::{CONTEXT_LEN, SPARE_ROOM};
 pub use poller::{BATCH, Poller};
 pub use queue::{Cursor, QueueConfig, WorkQueue};
-pub use record::{AnyOrder, Class, Discipline, Fetched, InOrder, Record};
+pub use record::{Addressed, AnyOrder, Class, Discipline, Fetched, InOrder, Record};
 pub use request::{Anchor, Request, Staged};
 pub use routes::{Route, with_fresh_number};
 pub use shared::{SharedQueue, SharedSlots};
 use slot::Table;
-pub use slot::{NO_ID, raw_id, slot_index};
+pub use slot::{NO_ID, raw_id};
 
 use crate::util::lock;
 use crate::{Error, ErrorKind, Result};
@@ -90,7 +92,7 @@ impl Book {
             return Err(Error::invalid("create", cause));
         }
         Ok(Arc::new(Self {
-            table: Table::new(capacity * D::SLOTS_PER_REQUEST)?,
+            table: Table::new::<D>(capacity * D::SLOTS_PER_REQUEST)?,
             capacity,
             has_mail: AtomicBool::new(false),
             desk: Mutex::new(Desk { has_poller, ..Desk::default() }),
@@ -170,11 +172,6 @@ impl<D: Discipline> Ledger<D> {
         self.book.capacity - lock(&self.book.desk).reserved
     }
 
-    /// One more than the largest [`slot_index`] of this ledger's ids.
-    pub fn slot_count(&self) -> usize {
-        self.book.table.len()
-    }
-
     /// Whether an async task polls it. Its queues may then be posted to under locks that tasks take.
     pub fn is_awaited(&self) -> bool {
         lock(&self.book.desk).is_awaited
@@ -202,6 +199,13 @@ impl<D: Discipline> Ledger<D> {
         if let Err(Task::Run(chore)) = self.book.send(until, Task::Run(Box::new(chore))) {
             chore();
         }
+    }
+}
+
+impl Ledger<Addressed> {
+    /// [`SPARE_ROOM`] bytes that are request `id`'s while it is in flight.
+    pub fn spare_room(&self, id: u64) -> *mut u8 {
+        self.book.table.contexts.as_ref().map_or(std::ptr::null_mut(), |it| it.spare_room(id))
     }
 }
 

@@ -283,7 +283,7 @@ impl<D: Discipline> WorkQueue<D> {
         general: u64,
         request: &Request,
     ) -> u64 {
-        let mut id = next_id(state, request.operation, general);
+        let mut id = next_id::<D>(state, request.operation, general);
         if !D::IN_ORDER {
             if request.operation == Operation::Receive {
                 id |= self.flags;

@@ -7,6 +7,8 @@ use crate::{ConnectionId, Operation};
 pub trait Discipline: sealed::Sealed + Send + Sync + 'static {
     /// Whether this is [`InOrder`].
     const IN_ORDER: bool;
+    /// Whether this is [`Addressed`].
+    const ADDRESSED: bool = false;
     /// With twice the slots that can be busy, a search for a free one takes two steps on average.
     const SLOTS_PER_REQUEST: usize = if Self::IN_ORDER { 1 } else { 2 };
 }
@@ -15,6 +17,7 @@ mod sealed {
     pub trait Sealed {}
     impl Sealed for super::InOrder {}
     impl Sealed for super::AnyOrder {}
+    impl Sealed for super::Addressed {}
 }
 
 /// Every queue completes in posting order, so its next slot is the next to be free. A device that
@@ -25,6 +28,18 @@ pub enum InOrder {}
 /// Queues may complete in any order. This costs a count on each side.
 #[derive(Debug)]
 pub enum AnyOrder {}
+
+/// As [`AnyOrder`], and each id is the exposed address of [`CONTEXT_LEN`](super::CONTEXT_LEN) bytes
+/// for the library's use. They last as long as the ledger.
+///
+/// It is for sends, writes, reads and receives. A slot's ids recur, so no record may come twice.
+#[derive(Debug)]
+pub enum Addressed {}
+
+impl Discipline for Addressed {
+    const IN_ORDER: bool = false;
+    const ADDRESSED: bool = true;
+}
 
 impl Discipline for InOrder {
     const IN_ORDER: bool = true;
@@ -74,6 +89,11 @@ pub trait Record: Send + Sync + Sized + 'static {
 
     /// The id that the request was staged with. One that is not in flight is ignored.
     fn id(&self) -> u64;
+
+    /// What the record of an [`Addressed`] ledger means, if its id is none of the ledger's addresses.
+    fn as_foreign(&self) -> Self {
+        Self::blank()
+    }
 
     /// For a successful receive, how many bytes were placed in its payload.
     fn received(&self) -> u32;

@@ -48,6 +48,10 @@ impl<R: Record> Clerk<R> {
     /// The record must be true.
     #[inline(always)]
     pub unsafe fn settle(&mut self, record: &R) {
+        let is_foreign = <R::Discipline as Discipline>::ADDRESSED
+            && self.book.table.contexts.as_ref().is_some_and(|it| !it.contains(record.id()));
+        let foreign = is_foreign.then(|| record.as_foreign());
+        let record = foreign.as_ref().unwrap_or(record);
         let succeeded = match record.class() {
             Class::Succeeded => true,
             Class::Failed => false,

@@ -3,12 +3,14 @@
 //! | Bits of an id | Meaning |
 //! |---|---|
 //! | 0 | not ours: a raw request |
-//! | 1 | a receive |
+//! | 1, 4, 5 | the operation, if it is not a receive |
 //! | 2 | in a shared receive queue's own table |
 //! | 3 | general, as against plain: one buffer, signalled, after no unsignalled request |
-//! | 4..7 | the operation, if it is not a receive |
+//! | 6 | a receive |
 //! | 7..30 | the slot's byte offset in its table |
 //! | 30..64 | the generation |
+//!
+//! An [`Addressed`](super::Addressed) ledger's ids have no generation: see [`Contexts`].
 //!
 //! A busy slot's `state` is its request's id. A free slot's is the last id with its low seven bits
 //! set. The poster owns a free slot and the poller a busy one, and each hands it over with a
@@ -18,19 +20,19 @@ use std::mem::{MaybeUninit, offset_of};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
+use super::contexts::Contexts;
 use super::lane::Lane;
-use super::{Anchor, Request};
+use super::{Anchor, Discipline, Request};
 use crate::buffer::Header;
 use crate::util::unlikely;
 use crate::{Buffer, ConnectionId, Operation, Pages, Payload, Result};
 
 pub(super) const RAW: u64 = 1;
-pub(super) const RECEIVE: u64 = 2;
+pub(super) const RECEIVE: u64 = 0x40;
 pub(super) const SHARED: u64 = 4;
 pub(super) const GENERAL: u64 = 8;
 /// Among plain requests, only a write has this bit.
 pub(super) const WRITE: u64 = operation_bits(Operation::Write);
-const OPERATION: u64 = 0x70;
 pub(super) const FLAGS: u64 = 0x7f;
 const GENERATION: u64 = 1 << 30;
 
@@ -42,30 +44,25 @@ pub const fn raw_id(tag: u64) -> u64 {
     tag << 1 | RAW
 }
 
-/// A small number that no other request of the same ledger has while this one is in flight.
-#[inline]
-pub const fn slot_index(id: u64) -> usize {
-    (id % GENERATION) as usize / size_of::<Slot>()
-}
-
 #[inline(always)]
 const fn operation_bits(operation: Operation) -> u64 {
     match operation {
         Operation::Receive => RECEIVE,
-        other => (other as u64) << 4 & OPERATION,
+        other => (other as u64 & 3) << 4 | (other as u64 & 4) >> 1,
     }
 }
 
 /// The id of the next request in a slot whose `state` is free.
 #[inline(always)]
-pub(super) fn next_id(state: u64, operation: Operation, flags: u64) -> u64 {
-    state.wrapping_add(GENERATION - FLAGS + operation_bits(operation) + flags)
+pub(super) fn next_id<D: Discipline>(state: u64, operation: Operation, flags: u64) -> u64 {
+    let step = if D::ADDRESSED { 0 } else { GENERATION };
+    state.wrapping_add((step + operation_bits(operation) + flags).wrapping_sub(FLAGS))
 }
 
 /// The operation of a staged request.
 #[inline(always)]
 pub(super) fn operation_of(id: u64) -> Operation {
-    match (id & OPERATION) >> 4 {
+    match id >> 4 & 3 | (id & 2) << 1 {
         1 => Operation::Send,
         2 => Operation::Write,
         3 => Operation::Read,
@@ -208,6 +205,7 @@ pub(super) struct Table {
     pages: Pages,
     /// Far from every other table's, so that a stale record which is routed here names no request.
     first_generation: u64,
+    pub contexts: Option<Contexts>,
 }
 
 /// Finds slots in a [`Table`], which must outlive it.
@@ -224,13 +222,15 @@ unsafe impl Send for Finder {}
 unsafe impl Sync for Finder {}
 
 impl Table {
-    pub fn new(slots: usize) -> Result<Self> {
+    pub fn new<D: Discipline>(slots: usize) -> Result<Self> {
         /// 2³⁴ over the golden ratio, whose multiples spread evenly.
         const STRIDE: u64 = 0x2_78dd_e6e5 * GENERATION;
         static NEXT: AtomicU64 = AtomicU64::new(0);
 
         let pages = Pages::new(slots.next_power_of_two() * size_of::<Slot>())?;
-        let table = Self { pages, first_generation: NEXT.fetch_add(STRIDE, Ordering::Relaxed) };
+        let contexts = D::ADDRESSED.then(|| Contexts::new(pages.size())).transpose()?;
+        let first_generation = NEXT.fetch_add(STRIDE, Ordering::Relaxed);
+        let table = Self { pages, first_generation, contexts };
         // An unused slot's state is zero, which is also an id that leads to the first slot.
         // SAFETY: the table is new.
         unsafe { Slot::free(table.finder().base, NO_ID) };
@@ -239,11 +239,12 @@ impl Table {
 
     /// The first state of the slot at `offset`.
     pub fn unused_state(&self, offset: u64) -> u64 {
-        self.first_generation | offset | FLAGS
+        FLAGS | self.contexts.as_ref().map_or(self.first_generation | offset, |it| it.of(offset))
     }
 
-    pub fn len(&self) -> usize {
-        self.pages.size() / size_of::<Slot>()
+    /// Which slot an id or a state belongs to.
+    pub fn index_of(&self, id: u64) -> usize {
+        id as usize % self.pages.size() / size_of::<Slot>()
     }
 
     pub fn finder(&self) -> Finder {

@@ -195,7 +195,7 @@ fn stale_repeated_and_invented_ids_free_nothing() {
     rig.record(Class::Succeeded, old & !0x7f, 0, 0);
     assert_eq!(rig.outcomes(), []);
     let live = rig.post(&mut queue, send(2)).unwrap().id;
-    for id in [old, NO_ID, live & !0x7f, live ^ 2, live | 4, u64::MAX - 1] {
+    for id in [old, NO_ID, live & !0x7f, live ^ 2, live ^ 0x40, live | 4, u64::MAX - 1] {
         rig.record(Class::Succeeded, id, 0, 0);
         rig.record(Class::Failed, id, 0, 0);
     }

@@ -151,3 +151,44 @@ fn a_poll_looks_at_one_batch_of_waiting_chores_and_overlooks_none() {
     rig.poll();
     assert_eq!(has_run.try_iter().count(), 3 * BATCH - 1);
 }
+
+#[test]
+fn addressed_requests_have_memory_of_their_own() {
+    let mut rig = Rig::<Addressed>::new(64, 64);
+    let (mut queue, ledger) = (rig.queue(), rig.poller.ledger());
+    let operations = [Operation::Receive, Operation::Send, Operation::Read, Operation::Write];
+    // Enough rounds for every slot to meet every operation.
+    for round in 0..16 {
+        let post = |tag: usize| {
+            let operation = operations[(tag + round / 2) % 4];
+            let request = Request { remote_len: 3, ..Request::new(operation, tag as u64) };
+            match round < 8 {
+                true => rig.post(&mut queue, request).unwrap().id,
+                false => queue.stage(rig.pool.take_copy(b"abc").unwrap(), request).unwrap().id,
+            }
+        };
+        let ids: Vec<u64> = (0..64).map(post).collect();
+        let lent = |id: u64| {
+            let context = std::ptr::with_exposed_provenance_mut::<u8>(id as usize);
+            assert!(context.cast::<u64>().is_aligned());
+            [(context, CONTEXT_LEN), (ledger.spare_room(id), SPARE_ROOM)]
+        };
+        for (tag, &id) in ids.iter().enumerate() {
+            for (start, len) in lent(id) {
+                // SAFETY: the request is in flight, and there is no device.
+                unsafe { start.write_bytes(tag as u8, len) };
+            }
+            // An id that only shares a slot's bits is not its request.
+            rig.record(Class::Failed, id ^ 1 << 46, 0, 0);
+        }
+        assert_eq!(rig.outcomes(), []);
+        for (tag, &id) in ids.iter().enumerate() {
+            for (start, len) in lent(id) {
+                // SAFETY: as above.
+                assert_eq!(unsafe { std::slice::from_raw_parts(start, len) }, vec![tag as u8; len]);
+            }
+            rig.record(Class::Succeeded, id, 0, 0);
+        }
+        assert_eq!(rig.outcomes(), (0..64).map(|tag| (tag, None)).collect::<Vec<_>>());
+    }
+}
