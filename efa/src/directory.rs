@@ -9,7 +9,7 @@ use efa_sys::*;
 use crate::descriptor::MAX_ADDRESS_LEN;
 use crate::error::{check, failure};
 use crate::object::Object;
-use crate::peer::PeerCore;
+use crate::peer::{Lease, PeerCore};
 use crate::{ConnectionId, Error, ErrorKind, Result};
 
 /// A table numbers its entries from zero. This bounds our index against one that does not.
@@ -29,7 +29,7 @@ pub(crate) struct Directory {
 pub(crate) struct Entry {
     pub index: fi_addr_t,
     /// The latest peer at this address.
-    pub peer: Weak<PeerCore>,
+    pub lease: Weak<Lease>,
     /// That peer and its stale predecessors, whose requests name the entry too.
     users: usize,
 }
@@ -91,9 +91,10 @@ impl Directory {
     }
 
     /// Says whom an inserted address stands for from now on.
-    pub fn assign(&mut self, address: &[u8], peer: &Arc<PeerCore>, connection: ConnectionId) {
+    pub fn assign(&mut self, peer: &PeerCore, lease: &Arc<Lease>) {
+        let (address, connection) = (&peer.descriptor.address, peer.connection.id());
         let users = self.find(address).map_or(0, |entry| entry.users) + 1;
-        let entry = Entry { index: peer.index, peer: Arc::downgrade(peer), users };
+        let entry = Entry { index: peer.index, lease: Arc::downgrade(lease), users };
         let index = entry.index as usize;
         if self.connections.len() <= index + 1 {
             self.connections.resize(index + 2, ConnectionId::NONE);

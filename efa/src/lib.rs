@@ -29,6 +29,7 @@
 //! the target of a write or a read: see [`DeviceAttributes::target_must_poll`].
 
 mod completion;
+mod departure;
 mod descriptor;
 mod device;
 mod directory;

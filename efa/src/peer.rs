@@ -1,12 +1,11 @@
 //! The other ends of an endpoint.
 
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use efa_sys::*;
-use verbs_core::provider::{Connection, Until, is_on_runtime, off_runtime, warn};
+use verbs_core::provider::{Connection, Tally};
 
 use crate::completion::QueueCore;
 use crate::device::Provider;
@@ -37,28 +36,30 @@ impl AddressVector {
             Error::new(ErrorKind::Cancelled, "add_peer", "the endpoint has been closed")
         })?;
         let known = directory.find(&descriptor.address);
-        predecessor = known.and_then(|entry| entry.peer.upgrade());
-        if let Some(peer) = &predecessor {
-            if peer.descriptor.instance == descriptor.instance {
-                return Ok(Peer(peer.clone()));
+        predecessor = known.and_then(|entry| entry.lease.upgrade());
+        if let Some(lease) = &predecessor {
+            if lease.peer.descriptor.instance == descriptor.instance {
+                return Ok(Peer { core: lease.peer.clone(), lease: lease.clone() });
             }
-            peer.endpoint.store(ConnectionId::NONE.to_bits(), Ordering::Relaxed);
+            lease.peer.endpoint.store(ConnectionId::NONE.to_bits(), Ordering::Relaxed);
         }
         let index = match known {
             Some(entry) => entry.index,
             // SAFETY: the endpoint is open, and `check_peer` has passed a well-formed address.
             None => unsafe { directory.insert(&descriptor.address) }?,
         };
-        let peer = Arc::new(PeerCore {
+        let connection = Connection::fresh();
+        let core = Arc::new(PeerCore {
             index,
             endpoint: AtomicU64::new(self.endpoint.to_bits()),
-            connection: ManuallyDrop::new(Connection::fresh()),
+            tally: Tally::new(connection.id()),
+            connection,
             descriptor: descriptor.clone(),
-            queue: self.queue.clone(),
         });
-        directory.assign(&descriptor.address, &peer, peer.connection.id());
+        let lease = Arc::new(Lease { peer: core.clone(), queue: self.queue.clone() });
+        directory.assign(&core, &lease);
         self.queue.peer_count.store(directory.len(), Ordering::Relaxed);
-        Ok(Peer(peer))
+        Ok(Peer { core, lease })
     }
 
     /// How many peers it has.
@@ -100,17 +101,28 @@ impl fmt::Debug for AddressVector {
 
 /// Another endpoint, as one entry of an [`AddressVector`]. Clones share the entry.
 ///
-/// The entry is removed when the last handle has gone and every request that named it has been polled.
+/// The entry is removed when the last handle has gone. If requests name it then, a poll after the last
+/// of them removes it.
 #[derive(Clone)]
 #[doc(alias = "fi_addr_t")]
-pub struct Peer(pub(crate) Arc<PeerCore>);
+pub struct Peer {
+    pub(crate) core: Arc<PeerCore>,
+    pub(crate) lease: Arc<Lease>,
+}
 
 pub(crate) struct PeerCore {
     pub index: fi_addr_t,
     /// The id of the endpoint that may post to it, or none once it is stale.
     endpoint: AtomicU64,
-    connection: ManuallyDrop<Connection>,
-    descriptor: EndpointDescriptor,
+    /// Its plain sends and writes. Each other request holds the lease.
+    pub tally: Tally,
+    pub connection: Connection,
+    pub descriptor: EndpointDescriptor,
+}
+
+/// Keeps a peer in its address vector.
+pub(crate) struct Lease {
+    peer: Arc<PeerCore>,
     queue: Arc<QueueCore>,
 }
 
@@ -118,12 +130,12 @@ impl Peer {
     /// The [`connection`](verbs_core::Completion::connection) of requests to it and of messages from it.
     #[inline]
     pub fn id(&self) -> ConnectionId {
-        self.0.connection.id()
+        self.core.connection.id()
     }
 
     /// What it was added from.
     pub fn descriptor(&self) -> &EndpointDescriptor {
-        &self.0.descriptor
+        &self.core.descriptor
     }
 
     /// Whether a newer endpoint has been added at its address. Requests to it are then refused.
@@ -134,73 +146,19 @@ impl Peer {
 
     #[inline(always)]
     pub(crate) fn is_current_on(&self, endpoint: ConnectionId) -> bool {
-        self.0.endpoint.load(Ordering::Relaxed) == endpoint.to_bits()
+        self.core.endpoint.load(Ordering::Relaxed) == endpoint.to_bits()
     }
 
     /// Its entry in the address vector.
     #[inline]
     pub fn as_raw(&self) -> fi_addr_t {
-        self.0.index
+        self.core.index
     }
 }
 
-impl Drop for PeerCore {
+impl Drop for Lease {
     fn drop(&mut self) {
-        let departure = Departure {
-            index: self.index,
-            // SAFETY: the field is not used again.
-            connection: unsafe { ManuallyDrop::take(&mut self.connection) },
-            address: std::mem::take(&mut self.descriptor.address),
-            queue: self.queue.clone(),
-        };
-        if is_on_runtime() {
-            // Through the poller, whose chores share one thread however many peers go.
-            self.queue.ledger.defer(Until::Drained, || off_runtime(|| departure.carry_out()));
-        } else {
-            departure.carry_out();
-        }
-    }
-}
-
-/// A peer that no handle and no request names any more.
-struct Departure {
-    index: fi_addr_t,
-    connection: Connection,
-    address: Vec<u8>,
-    queue: Arc<QueueCore>,
-}
-
-impl Departure {
-    /// Removes its entry, unless another peer has that.
-    fn carry_out(self) {
-        let Self { index, connection, address, queue } = self;
-        let mut state = queue.state.lock();
-        // Removing from the vector of a closed endpoint faults on EFA.
-        let Some(directory) = state.open_directory() else { return };
-        // `shm` would unmap a peer whose messages it has yet to read.
-        let is_shm = queue.domain().device().kind() == Provider::Shm;
-        let (mut removed, mut has_records) = (Ok(()), false);
-        if directory.release(&address) && !is_shm {
-            // SAFETY: the endpoint is open, and every request that named the entry held one of its users.
-            removed = unsafe { directory.remove(index) };
-            if removed.is_ok() {
-                directory.forget(&address);
-            }
-            // The next peer may get this index, so the records that bear it are attributed now.
-            has_records = state.set_records_aside(queue.ledger.capacity());
-        }
-        if state.directory.connection(index) == connection.id() {
-            state.directory.disown(index);
-        }
-        queue.peer_count.store(state.directory.len(), Ordering::Relaxed);
-        drop(state);
-        if has_records {
-            // Wakes the poller, which the provider's descriptor no longer will.
-            queue.ledger.defer(Until::Drained, || {});
-        }
-        if let Err(error) = removed {
-            warn(format_args!("a peer stays in its address vector: {error}"));
-        }
+        self.queue.depart(self.peer.clone());
     }
 }
 

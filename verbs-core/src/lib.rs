@@ -68,8 +68,8 @@ pub mod provider {
     pub use crate::ledger::{
         Addressed, Anchor, AnyOrder, BATCH, CONTEXT_LEN, Class, Completions, Cursor, Discipline,
         Fetched, InOrder, Ledger, MAX_CAPACITY, NO_ID, Poller, QueueConfig, Record, Request, Room,
-        Route, SPARE_ROOM, SharedQueue, SharedSlots, Signal, Staged, Until, WorkQueue, raw_id,
-        with_fresh_number,
+        Route, SPARE_ROOM, SharedQueue, SharedSlots, Signal, Staged, Tally, Until, WorkQueue,
+        raw_id, with_fresh_number,
     };
     pub use crate::memory::{
         Divisible, DomainId, Hold, MemoryKind, RegisterRequest, Registered, Registrar, Registration,

@@ -138,6 +138,7 @@ impl CompletionQueue {
     #[inline(always)]
     #[doc(alias = "fi_cq_read", alias = "fi_cq_readfrom")]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
+        self.handle.0.review_departures();
         let core = &*self.handle.0;
         // SAFETY: `fetch` gives each of this queue's records once, and a request's context is its id.
         unsafe { self.poller.poll(|records| core.fetch_promptly(records)) }.map(Completions)
@@ -180,6 +181,7 @@ impl CompletionQueue {
         deadline: Deadline,
         backoff: &mut Backoff,
     ) -> Result<()> {
+        self.handle.0.review_departures();
         let (state, waiting) = (&self.handle.0.state, self.poller.has_backlog());
         // SAFETY: as in `poll`.
         let fetched = unsafe { self.poller.pump(&mut |records| state.enter().fetch(records)) }?;
@@ -267,10 +269,12 @@ verbs_core::pollable!(Details, |queue| {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        let (mut poller, core) = (unsafe { ManuallyDrop::take(&mut self.poller) }, self.handle().0);
-        // SAFETY: as in `poll`.
-        off_runtime(move || unsafe {
-            poller.finish(&mut |records| core.state.enter().fetch(records))
+        let (poller, core) = (unsafe { ManuallyDrop::take(&mut self.poller) }, self.handle().0);
+        off_runtime(move || {
+            // Moved here so that it is dropped before the core, even by a panic.
+            let (core, mut poller) = (core, poller);
+            // SAFETY: as in `poll`.
+            unsafe { poller.finish(&mut |records| core.state.enter().fetch(records)) }
         });
     }
 }

@@ -8,6 +8,7 @@ use verbs_core::provider::{Addressed, BATCH, Fetched, Ledger, is_on_runtime, lea
 
 use super::State;
 use super::record::Record;
+use crate::departure::Departing;
 use crate::object::Object;
 use crate::turn::{Serial, Turn};
 use crate::{Domain, Result};
@@ -20,6 +21,8 @@ pub(crate) struct QueueCore {
     /// The open address vector and its length, for those who need no turn to ask.
     pub vector: AtomicPtr<fid_av>,
     pub peer_count: AtomicUsize,
+    /// The poller and the endpoint both hold this core, so its tallies last as long as they must.
+    pub departing: Departing,
     raw: Object<fid_cq>,
     /// The ledger, which has the contexts, and the domain, dropped only once the queue has closed.
     parents: ManuallyDrop<(Ledger<Addressed>, Domain)>,
@@ -34,6 +37,7 @@ impl QueueCore {
             is_stalled: AtomicBool::new(false),
             vector: AtomicPtr::default(),
             peer_count: AtomicUsize::new(0),
+            departing: Departing::default(),
             raw,
             parents: ManuallyDrop::new((ledger, domain.clone())),
         }

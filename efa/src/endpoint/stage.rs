@@ -31,12 +31,16 @@ pub(super) struct Plan<'a> {
 impl Plan<'_> {
     #[inline(always)]
     pub fn request(self) -> Request {
+        let keep = [self.peer.map(|peer| peer.lease.clone() as _), None];
+        Request { connection: self.connection, keep, ..self.bare_request() }
+    }
+
+    #[inline(always)]
+    fn bare_request(self) -> Request {
         Request {
             max_len: self.max_len as u32,
             remote_len: self.remote_len,
             max_pieces: self.max_pieces,
-            connection: self.connection,
-            keep: [self.peer.map(|peer| peer.0.clone() as _), None],
             ..Request::new(self.operation, self.tag)
         }
     }
@@ -207,13 +211,15 @@ impl Endpoint {
         plan: Plan,
         operand: P,
     ) -> Result<Staged, P> {
-        // Drop glue would take its address, and so force it on to the stack.
-        let mut request = ManuallyDrop::new(plan.request());
-        let staged = self.queue_for(plan.order.verb).stage_plain(operand, &mut request);
-        if staged.is_err() {
-            drop(request.keep[0].take());
+        if plan.operation == Operation::Receive && plan.peer.is_some() {
+            return Err(operand);
         }
-        staged
+        // SAFETY: the plan has checked that the peer is this endpoint's. Once its lease ends, the
+        // queue's core keeps it until it is idle.
+        let tally = plan.peer.map(|peer| unsafe { peer.core.tally.lend() });
+        // Drop glue would take its address, and so force it on to the stack. It owns nothing.
+        let mut request = ManuallyDrop::new(Request { tally, ..plan.bare_request() });
+        self.queue_for(plan.order.verb).stage_plain(operand, &mut request)
     }
 
     /// Stages any request, and writes it to `place`.

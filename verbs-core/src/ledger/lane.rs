@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::slot::{Contents, Slot, is_busy};
-use super::{QueueConfig, Room};
+use super::{LentTally, QueueConfig, Room};
 use crate::ConnectionId;
 use crate::util::lock;
 
@@ -135,10 +135,14 @@ impl Ring {
     ///
     /// The queue must have been destroyed or reset, and no other thread may be settling its records.
     pub unsafe fn sweep(&self) -> Vec<(u64, Contents)> {
+        let is_addressed = self.room.book.table.contexts.is_some();
         let busy = self.slots().filter(|&(_, state)| is_busy(state));
         // SAFETY: a busy slot's state is its id, and the caller vouches for the rest.
         busy.map(|(slot, id)| unsafe {
-            let contents = Slot::take(slot, id, self.in_order);
+            let mut contents = Slot::take(slot, id, self.in_order);
+            if is_addressed && let Some(tally) = LentTally::of(slot, id) {
+                contents.peer = tally.retire();
+            }
             Slot::free(slot, id);
             (id, contents)
         })

@@ -30,6 +30,7 @@ mod routes;
 mod settle;
 mod shared;
 mod slot;
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -52,6 +53,7 @@ pub use routes::{Route, with_fresh_number};
 pub use shared::{SharedQueue, SharedSlots};
 use slot::Table;
 pub use slot::{NO_ID, raw_id};
+pub use tally::{LentTally, Tally};
 
 use crate::util::lock;
 use crate::{Error, ErrorKind, Result};

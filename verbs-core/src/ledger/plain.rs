@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use super::settle::Clerk;
 use super::slot::{Finder, RECEIVE, SHARED, Slot, WRITE};
-use super::{Class, Record};
+use super::{Class, LentTally, Record};
 use crate::buffer::Header;
 use crate::completion::{Carried, Outcome};
 use crate::util::unlikely;
@@ -137,6 +137,10 @@ impl<R: Record> Clerk<R> {
             // Only receives are routed.
             let mut connection = owner;
             if Self::IN_ORDER {
+                Slot::free(slot, id);
+            } else if Self::ADDRESSED {
+                connection = LentTally::of_plain(slot).retire();
+                (*lane).retired.add_one();
                 Slot::free(slot, id);
             } else if !Slot::has_extras(slot) {
                 (*lane).retired.add_one();

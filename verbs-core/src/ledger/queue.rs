@@ -10,7 +10,7 @@ use super::chores::Task;
 use super::lane::Ring;
 use super::request::Pieces;
 use super::slot::{GENERAL, NO_ID, Slot, is_busy, next_id};
-use super::{Book, Discipline, Request, Room, Staged, Until};
+use super::{Book, Discipline, LentTally, Request, Room, Staged, Until};
 use crate::memory::DomainId;
 use crate::payload::Operand;
 use crate::util::{leak, unlikely};
@@ -172,6 +172,7 @@ impl<D: Discipline> WorkQueue<D> {
         let Some(header) = operand.lone_buffer().map(|buffer| buffer.as_raw().as_ptr()) else {
             return Err(operand);
         };
+        let is_receive = request.operation == Operation::Receive;
         let is_bare =
             matches!(request.keep, [None, None]) && request.connection == ConnectionId::NONE;
         // SAFETY: `operand` owns the header. An open gate means that the cursor is a slot of the ring,
@@ -185,7 +186,8 @@ impl<D: Discipline> WorkQueue<D> {
             let len = (*span).len;
             if (*header).domain != cursor.gate
                 || !request.signalled
-                || ((D::IN_ORDER || request.operation == Operation::Receive) && !is_bare)
+                || ((D::IN_ORDER || D::ADDRESSED || is_receive) && !is_bare)
+                || (D::ADDRESSED && !is_receive && request.tally.is_none())
                 || len > request.max_len
                 || len as usize > request.remote_len
                 || request.max_pieces == 0
@@ -201,7 +203,9 @@ impl<D: Discipline> WorkQueue<D> {
             }
             std::mem::forget(operand);
             (*slot).buffer = header;
-            if !D::IN_ORDER {
+            if let Some(tally) = request.tally.filter(|_| D::ADDRESSED && !is_receive) {
+                tally.post(slot);
+            } else if !D::IN_ORDER {
                 Slot::add_extras(slot, request);
             }
             let id = self.publish(slot, state, 0, request);
@@ -285,7 +289,7 @@ impl<D: Discipline> WorkQueue<D> {
     ) -> u64 {
         let mut id = next_id::<D>(state, request.operation, general);
         if !D::IN_ORDER {
-            if request.operation == Operation::Receive {
+            if request.operation == Operation::Receive && !D::ADDRESSED {
                 id |= self.flags;
             }
             self.posted += 1;
@@ -359,7 +363,14 @@ impl<D: Discipline> WorkQueue<D> {
             return (0, Payload::None);
         };
         // SAFETY: no record will ever name the request, so the poller will not touch its slot.
-        let contents = unsafe { Slot::take(slot, id, D::IN_ORDER) };
+        let contents = unsafe {
+            if D::ADDRESSED
+                && let Some(tally) = LentTally::of(slot, id)
+            {
+                tally.withdraw();
+            }
+            Slot::take(slot, id, D::IN_ORDER)
+        };
         // SAFETY: the slot was just emptied.
         unsafe { Slot::free(slot, id) };
         self.cursor.slot = slot;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use super::LentTally;
 use crate::buffer::Span;
 use crate::memory::DomainId;
 use crate::{ConnectionId, Error, ErrorKind, Operation, Payload, Result};
@@ -30,6 +31,9 @@ pub struct Request {
     /// Dropped when the request completes. A [`Signal`](super::Signal) among them is raised if a
     /// bind or an invalidation succeeds.
     pub keep: [Option<Anchor>; 2],
+    /// On an [`Addressed`](super::Addressed) queue, a plain send or write has this in place of
+    /// `connection` and `keep`. Any other request ignores it.
+    pub tally: Option<LentTally>,
 }
 
 impl Request {
@@ -45,6 +49,7 @@ impl Request {
             max_pieces: usize::MAX,
             connection: ConnectionId::NONE,
             keep: [None, None],
+            tally: None,
         }
     }
 }

@@ -8,7 +8,7 @@ use super::lane::{Counter, Ring};
 use super::routes::Routes;
 use super::shared::Hungry;
 use super::slot::{Contents, Finder, GENERAL, NO_ID, RAW, RECEIVE, SHARED, Slot, operation_of};
-use super::{Book, Class, Discipline, Record, Signal};
+use super::{Book, Class, Discipline, LentTally, Record, Signal};
 use crate::completion::{Carried, Details, Outcome};
 use crate::{Completion, ConnectionId, Operation, Payload};
 
@@ -26,6 +26,7 @@ pub(super) struct Clerk<R: Record> {
 
 impl<R: Record> Clerk<R> {
     pub const IN_ORDER: bool = <R::Discipline as Discipline>::IN_ORDER;
+    pub const ADDRESSED: bool = <R::Discipline as Discipline>::ADDRESSED;
 
     /// Adds what the records prove to the backlog, then refills the shared queues that they drew on.
     ///
@@ -48,7 +49,7 @@ impl<R: Record> Clerk<R> {
     /// The record must be true.
     #[inline(always)]
     pub unsafe fn settle(&mut self, record: &R) {
-        let is_foreign = <R::Discipline as Discipline>::ADDRESSED
+        let is_foreign = Self::ADDRESSED
             && self.book.table.contexts.as_ref().is_some_and(|it| !it.contains(record.id()));
         let foreign = is_foreign.then(|| record.as_foreign());
         let record = foreign.as_ref().unwrap_or(record);
@@ -84,8 +85,12 @@ impl<R: Record> Clerk<R> {
                 if id & GENERAL != 0 && (*slot).previous != NO_ID {
                     self.settle_unsignalled(slot);
                 }
-                let held =
+                let tally = if Self::ADDRESSED { LentTally::of(slot, id) } else { None };
+                let mut held =
                     vacate(slot, id, (!Self::IN_ORDER).then_some(&raw const (*lane).retired));
+                if let Some(tally) = tally {
+                    held.peer = tally.retire();
+                }
                 let connection =
                     if routed { self.connection_of(record) } else { held.connection(owner) };
                 (held, owner, record.peer().unwrap_or(connection))

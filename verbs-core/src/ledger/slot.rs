@@ -94,7 +94,8 @@ pub(super) struct Slot {
     pub keep: [Option<Anchor>; 2],
     /// The rest is set only for a request that is not plain.
     pub payload: MaybeUninit<Payload>,
-    /// The unsignalled request just before this one, and how many there are in a row.
+    /// The unsignalled request just before this one, and how many there are in a row. A plain request
+    /// with a [`Tally`](super::Tally) has its address here.
     pub previous: u64,
     pub run: u32,
     pub len: u32,

@@ -154,6 +154,7 @@ fn a_poll_looks_at_one_batch_of_waiting_chores_and_overlooks_none() {
 
 #[test]
 fn addressed_requests_have_memory_of_their_own() {
+    let tally = Tally::new(ConnectionId::NONE);
     let mut rig = Rig::<Addressed>::new(64, 64);
     let (mut queue, ledger) = (rig.queue(), rig.poller.ledger());
     let operations = [Operation::Receive, Operation::Send, Operation::Read, Operation::Write];
@@ -161,7 +162,10 @@ fn addressed_requests_have_memory_of_their_own() {
     for round in 0..16 {
         let post = |tag: usize| {
             let operation = operations[(tag + round / 2) % 4];
-            let request = Request { remote_len: 3, ..Request::new(operation, tag as u64) };
+            let remote_len = if operation == Operation::Read { 3 } else { usize::MAX };
+            // SAFETY: the tally outlives the rig.
+            let tally = Some(unsafe { tally.lend() });
+            let request = Request { remote_len, tally, ..Request::new(operation, tag as u64) };
             match round < 8 {
                 true => rig.post(&mut queue, request).unwrap().id,
                 false => queue.stage(rig.pool.take_copy(b"abc").unwrap(), request).unwrap().id,
@@ -191,4 +195,28 @@ fn addressed_requests_have_memory_of_their_own() {
         }
         assert_eq!(rig.outcomes(), (0..64).map(|tag| (tag, None)).collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn a_tally_counts_its_requests_however_they_end() {
+    let peer = Connection::fresh();
+    let tally = Tally::new(peer.id());
+    let mut rig = Rig::<Addressed>::new(4, 4);
+    let mut queue = rig.queue();
+    // SAFETY: the tally outlives the rig.
+    let to_peer = |tag| Request { tally: Some(unsafe { tally.lend() }), ..send(tag) };
+    for class in [Class::Succeeded, Class::Failed] {
+        let id = rig.post(&mut queue, to_peer(1)).unwrap().id;
+        assert!(!tally.is_idle());
+        rig.record(class, id, 0, 0);
+        assert_eq!((rig.poll()[0].connection(), tally.is_idle()), (peer.id(), true));
+    }
+    let id = rig.post(&mut queue, to_peer(2)).unwrap().id;
+    // SAFETY: it is the last request, and there is no device.
+    assert_eq!((unsafe { queue.withdraw(id) }.0, tally.is_idle()), (2, true));
+
+    rig.post(&mut queue, to_peer(3)).unwrap();
+    retire(queue);
+    assert!(!tally.is_idle());
+    assert_eq!((rig.poll()[0].connection(), tally.is_idle()), (peer.id(), true));
 }
