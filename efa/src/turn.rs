@@ -45,6 +45,12 @@ impl<T> Serial<T> {
         self.turn(self.gate.enter_for_control())
     }
 
+    /// For a post, unless somebody has the turn.
+    #[inline(always)]
+    pub fn try_enter(&self) -> Option<Turn<'_, T>> {
+        self.gate.try_enter().map(|pass| self.turn(pass))
+    }
+
     /// For a post or a poll. During a slow control call it gives `None`, if `must_not_block`.
     #[inline(always)]
     pub fn enter_promptly(&self, must_not_block: impl Fn() -> bool) -> Option<Turn<'_, T>> {

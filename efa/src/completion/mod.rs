@@ -141,7 +141,13 @@ impl CompletionQueue {
         self.handle.0.review_departures();
         let core = &*self.handle.0;
         // SAFETY: `fetch` gives each of this queue's records once, and a request's context is its id.
-        unsafe { self.poller.poll(|records| core.fetch_promptly(records)) }.map(Completions)
+        unsafe {
+            self.poller.poll(
+                #[inline(always)]
+                |records| core.fetch_promptly(records),
+            )
+        }
+        .map(Completions)
     }
 
     /// Polls once, gives each completion to `each`, and says how many there were.

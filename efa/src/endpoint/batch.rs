@@ -1,12 +1,14 @@
 //! Several requests for one doorbell.
 
 use std::fmt;
+use std::iter::once;
 
-use efa_sys::{FI_MORE, fid_ep};
+use efa_sys::FI_MORE;
 use verbs_core::provider::{AnyOperand, unlikely};
 
+use super::list::{List, Run};
 use super::stage::Plan;
-use super::work::{Verb, Work};
+use super::work::Verb;
 use super::{Endpoint, RecvOptions, SendOptions};
 use crate::{Payload, Peer, Refused, RemoteSlice, Result, Sink, Source};
 
@@ -24,98 +26,77 @@ pub struct Batch<'a> {
     sends: List,
 }
 
-/// The requests that one queue has staged last and not posted, in the endpoint's room for them.
-#[derive(Clone, Copy)]
-struct List {
-    start: *mut Work,
-    end: *mut Work,
-}
-
-// SAFETY: it stands for a unique borrow of requests, which are `Send`.
-unsafe impl Send for List {}
-// SAFETY: a shared reference only reads the addresses.
-unsafe impl Sync for List {}
-
-impl List {
-    #[inline(always)]
-    fn len(self) -> usize {
-        (self.end.addr() - self.start.addr()) / size_of::<Work>()
-    }
-
-    /// Posts and removes requests until the provider refuses one, and gives the last status.
-    ///
-    /// # Safety
-    ///
-    /// It needs the turn, and the list's own endpoint.
-    #[inline(always)]
-    unsafe fn post(&mut self, endpoint: *mut fid_ep, usual: Verb) -> isize {
-        if self.start == self.end {
-            return 0;
-        }
-        let mut work = self.start;
-        // SAFETY: passed on from the caller, and the list is not empty.
-        unsafe {
-            (*self.end.sub(1)).flags &= !FI_MORE;
-            loop {
-                let status = if (*work).verb == usual {
-                    Work::post(work, usual, endpoint)
-                } else {
-                    unlikely();
-                    Work::post(work, (*work).verb, endpoint)
-                };
-                if status != 0 {
-                    self.start = work;
-                    return status;
-                }
-                work = work.add(1);
-                if work == self.end {
-                    self.start = work;
-                    return 0;
-                }
-            }
-        }
-    }
-
-    /// Takes every request back, and gives them in order.
-    #[cold]
-    #[inline(never)]
-    fn withdraw(self, endpoint: &mut Endpoint) -> Vec<(u64, Payload)> {
-        // SAFETY: the batch borrows the endpoint, so each in turn is its queue's last, and unposted.
-        let withdraw = |index| unsafe {
-            let work = self.start.add(index);
-            endpoint.queue_for((*work).verb).withdraw((*work).id)
-        };
-        let mut returned: Vec<_> = (0..self.len()).rev().map(withdraw).collect();
-        returned.reverse();
-        returned
-    }
-}
-
 impl Endpoint {
     /// Starts a batch.
     #[inline(always)]
     pub fn batch(&mut self) -> Batch<'_> {
-        let [receives, sends] = &mut self.lists;
-        let empty = |start| List { start, end: start };
-        let (receives, sends) =
-            (empty(receives.as_mut_ptr().cast()), empty(sends.as_mut_ptr().cast()));
+        let (receives, sends) = (self.receive_room.start_list(), self.send_room.start_list());
         Batch { endpoint: self, receives, sends }
     }
 
-    /// `failed` starts with the request that was refused.
+    /// Gives `list` with any request added. It goes by value, so that a batch can stay in registers.
+    ///
+    /// # Safety
+    ///
+    /// The list and the plan must both be for this endpoint's receives if `is_receive`, and else for
+    /// its sends.
+    #[inline(always)]
+    unsafe fn add_to<P: AnyOperand>(
+        &mut self,
+        mut list: List,
+        is_receive: bool,
+        mut plan: Result<Plan>,
+        operand: P,
+    ) -> Result<List, Refused<P>> {
+        if let Ok(plan) = &mut plan {
+            plan.order.flags |= FI_MORE;
+        }
+        // SAFETY: the list has room for as many requests as its queue, which holds all that it has.
+        unsafe { self.stage(plan, operand, list.end) }?;
+        list.end = list.end.wrapping_add(1);
+        (if is_receive { &mut self.receive_room } else { &mut self.send_room }).note_unusual(list);
+        Ok(list)
+    }
+
+    /// Adds a send to `peer`, or else a receive, that missed the fast path.
+    ///
+    /// # Safety
+    ///
+    /// As for [`add_to`](Self::add_to).
+    #[inline(never)]
+    unsafe fn add_other<P: AnyOperand>(
+        &mut self,
+        list: List,
+        peer: Option<&Peer>,
+        operand: P,
+        tag: u64,
+    ) -> Result<List, Refused<P>> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.add_to(list, peer.is_none(), self.plan_usual(peer, tag), operand) }
+    }
+
+    /// Ends a batch whose first remaining request was refused.
+    ///
+    /// # Safety
+    ///
+    /// The lists must be what is left of this endpoint's batch, and not both empty.
     #[cold]
     #[inline(never)]
-    fn refuse_lists(
+    unsafe fn refuse_lists(
         &mut self,
         status: isize,
-        mut failed: List,
-        untried: List,
+        mut receives: List,
+        mut sends: List,
     ) -> Refused<Vec<(u64, Payload)>> {
-        // SAFETY: the list is not empty.
-        let (error, not_queued) = self.judge(unsafe { (*failed.start).verb }.call(), status);
-        failed.start = failed.start.wrapping_add((!not_queued).into());
-        let returned = [failed, untried].into_iter().flat_map(|list| list.withdraw(self));
-        Refused::new(error, Some(returned.collect()))
+        let failed = if receives.is_empty() { &mut sends } else { &mut receives };
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let (error, not_queued) = self.judge((*failed.start).verb.call(), status);
+            failed.start = failed.start.add((!not_queued).into());
+            let mut returned = receives.withdraw(&mut self.receives);
+            returned.append(&mut sends.withdraw(&mut self.sends));
+            Refused::new(error, Some(returned))
+        }
     }
 }
 
@@ -128,7 +109,7 @@ impl Batch<'_> {
         source: S,
         tag: u64,
     ) -> Result<(), Refused<S>> {
-        self.post_send_with(peer, source, tag, &SendOptions::new())
+        self.post_sends(peer, once((source, tag)))
     }
 
     /// Adds a send with options.
@@ -140,13 +121,13 @@ impl Batch<'_> {
         tag: u64,
         options: &SendOptions,
     ) -> Result<(), Refused<S>> {
-        self.add::<_, false>(self.endpoint.plan_send(peer, tag, options), source)
+        self.add(false, self.endpoint.plan_send(peer, tag, options), source)
     }
 
     /// Adds a receive.
     #[inline(always)]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        self.post_recv_with(sink, tag, &RecvOptions::new())
+        self.post_recvs(once((sink, tag)))
     }
 
     /// Adds a receive with options.
@@ -157,10 +138,10 @@ impl Batch<'_> {
         tag: u64,
         options: &RecvOptions<'_>,
     ) -> Result<(), Refused<S>> {
-        self.add::<_, true>(self.endpoint.plan_receive(tag, options), sink)
+        self.add(true, self.endpoint.plan_receive(tag, options), sink)
     }
 
-    /// Adds a receive for each sink and tag.
+    /// Adds a receive for each sink and tag, for less than one call each would cost.
     ///
     /// A refusal ends it: earlier ones stay in the batch, and later ones in the iterator.
     #[inline(always)]
@@ -168,10 +149,7 @@ impl Batch<'_> {
         &mut self,
         sinks: impl IntoIterator<Item = (S, u64)>,
     ) -> Result<(), Refused<S>> {
-        for (sink, tag) in sinks {
-            self.post_recv(sink, tag)?;
-        }
-        Ok(())
+        self.add_all(None, sinks.into_iter())
     }
 
     /// Adds a send for each source and tag, as [`post_recvs`](Self::post_recvs) adds receives.
@@ -181,10 +159,7 @@ impl Batch<'_> {
         peer: &Peer,
         sources: impl IntoIterator<Item = (S, u64)>,
     ) -> Result<(), Refused<S>> {
-        for (source, tag) in sources {
-            self.post_send(peer, source, tag)?;
-        }
-        Ok(())
+        self.add_all(Some(peer), sources.into_iter())
     }
 
     /// Adds a write.
@@ -209,7 +184,7 @@ impl Batch<'_> {
         tag: u64,
         options: &SendOptions,
     ) -> Result<(), Refused<S>> {
-        self.add::<_, false>(self.endpoint.plan_write(peer, to, tag, options), source)
+        self.add(false, self.endpoint.plan_write(peer, to, tag, options), source)
     }
 
     /// Adds a read.
@@ -234,7 +209,7 @@ impl Batch<'_> {
         tag: u64,
         options: &SendOptions,
     ) -> Result<(), Refused<S>> {
-        self.add::<_, false>(self.endpoint.plan_read(peer, from, tag, options), sink)
+        self.add(false, self.endpoint.plan_read(peer, from, tag, options), sink)
     }
 
     /// How many requests it holds.
@@ -253,31 +228,63 @@ impl Batch<'_> {
     pub fn submit(self) -> Result<(), Refused<Vec<(u64, Payload)>>> {
         let mut batch = std::mem::ManuallyDrop::new(self);
         let Self { endpoint, receives, sends } = &mut *batch;
-        // SAFETY: this is the turn.
-        let status = endpoint.in_turn(|raw| unsafe {
-            match receives.post(raw, Verb::Receive) {
-                0 => sends.post(raw, Verb::Send),
-                status => status,
-            }
-        });
-        let (failed, untried) =
-            if receives.len() > 0 { (*receives, *sends) } else { (*sends, *receives) };
-        if failed.len() == 0 { Ok(()) } else { Err(endpoint.refuse_lists(status, failed, untried)) }
+        let status = endpoint.in_turn(
+            #[inline(always)]
+            // SAFETY: this is the turn, and each list is in its own room.
+            |raw| unsafe {
+                match receives.post(raw, &endpoint.receive_room, Verb::Receive) {
+                    0 => sends.post(raw, &endpoint.send_room, Verb::Send),
+                    status => status,
+                }
+            },
+        );
+        if status == 0 || (receives.is_empty() && sends.is_empty()) {
+            return Ok(());
+        }
+        // SAFETY: the batch is never dropped.
+        Err(unsafe { endpoint.refuse_lists(status, *receives, *sends) })
+    }
+
+    /// Adds a receive, or a send to `peer`, for each operand and tag.
+    #[inline(always)]
+    fn add_all<P: AnyOperand>(
+        &mut self,
+        peer: Option<&Peer>,
+        mut operands: impl Iterator<Item = (P, u64)>,
+    ) -> Result<(), Refused<P>> {
+        loop {
+            let plan = self.endpoint.plan_usual(peer, 0).ok();
+            let (queue, list) = match peer {
+                None => (&mut *self.endpoint.receives, &mut self.receives),
+                Some(_) => (&mut *self.endpoint.sends, &mut self.sends),
+            };
+            let mut run = Run::new(queue, list);
+            // Usual requests get a loop of their own, which makes no call and so keeps to registers.
+            let (operand, tag) = loop {
+                let Some((operand, tag)) = operands.next() else { return Ok(()) };
+                let Some(plan) = plan else { break (operand, tag) };
+                // SAFETY: the plan, the queue and the list all follow from `peer`.
+                if let Err(operand) = unsafe { run.add(plan.with_tag(tag), operand) } {
+                    break (operand, tag);
+                }
+            };
+            drop(run);
+            unlikely();
+            // SAFETY: as above.
+            *list = unsafe { self.endpoint.add_other(*list, peer, operand, tag) }?;
+        }
     }
 
     #[inline(always)]
-    fn add<P: AnyOperand, const IS_RECEIVE: bool>(
+    fn add<P: AnyOperand>(
         &mut self,
-        mut plan: Result<Plan>,
+        is_receive: bool,
+        plan: Result<Plan>,
         operand: P,
     ) -> Result<(), Refused<P>> {
-        if let Ok(plan) = &mut plan {
-            plan.order.flags |= FI_MORE;
-        }
-        let list = if IS_RECEIVE { &mut self.receives } else { &mut self.sends };
-        // SAFETY: the list has room for as many requests as its queue, which holds all that it has.
-        unsafe { self.endpoint.stage(plan, operand, list.end) }?;
-        list.end = list.end.wrapping_add(1);
+        let list = if is_receive { &mut self.receives } else { &mut self.sends };
+        // SAFETY: the callers say which queue their plan is for.
+        *list = unsafe { self.endpoint.add_to(*list, is_receive, plan, operand) }?;
         Ok(())
     }
 }
@@ -285,8 +292,11 @@ impl Batch<'_> {
 impl Drop for Batch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Both are withdrawn before any payload's drop can panic.
-        drop((self.receives.withdraw(self.endpoint), self.sends.withdraw(self.endpoint)));
+        let Self { endpoint, receives, sends } = self;
+        // SAFETY: each list is its queue's. Both are withdrawn before any payload's drop can panic.
+        drop(unsafe {
+            (receives.withdraw(&mut endpoint.receives), sends.withdraw(&mut endpoint.sends))
+        });
     }
 }
 

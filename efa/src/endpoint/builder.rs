@@ -10,6 +10,7 @@ use efa_sys::*;
 use verbs_core::provider::{Connection, QueueConfig, random_u64, within};
 
 use super::Endpoint;
+use super::list::Room;
 use super::teardown::Parts;
 use crate::completion::{State, Tenant};
 use crate::descriptor::MAX_ADDRESS_LEN;
@@ -111,7 +112,8 @@ impl EndpointBuilder {
             needs_descriptors: device.has_mr_mode(FI_MR_LOCAL),
             emulates_writes,
             vector: AddressVector { queue: queue.clone(), endpoint: connection.id(), own },
-            lists: [recv_depth, send_depth].map(Box::new_uninit_slice),
+            receive_room: Room::for_receives(recv_depth),
+            send_room: Room::for_sends(send_depth),
             parts: Some(parts),
             _connection: connection,
         })

@@ -2,6 +2,7 @@
 
 mod batch;
 mod builder;
+mod list;
 mod options;
 mod post;
 mod stage;
@@ -10,15 +11,16 @@ mod warm_up;
 mod work;
 
 use std::fmt;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 
 pub use batch::Batch;
 pub use builder::EndpointBuilder;
 use efa_sys::{FI_EAGAIN, fid_ep};
+use list::Room;
 pub use options::{CompletionLevel, RecvOptions, SendOptions};
 use teardown::Parts;
 use verbs_core::provider::{Addressed, Connection, Until, WorkQueue, off_runtime};
-use work::{Verb, Work};
+use work::Verb;
 
 use crate::device::Provider;
 use crate::object::Object;
@@ -44,8 +46,9 @@ pub struct Endpoint {
     needs_descriptors: bool,
     emulates_writes: bool,
     vector: AddressVector,
-    /// Room for a batch's receives and for its other requests: as many as each queue holds.
-    lists: [Box<[MaybeUninit<Work>]>; 2],
+    /// For a batch's receives, and for its other requests.
+    receive_room: Room,
+    send_room: Room,
     parts: Option<Parts>,
     _connection: Connection,
 }

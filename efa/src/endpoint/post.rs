@@ -27,24 +27,7 @@ impl Endpoint {
         source: S,
         tag: u64,
     ) -> Result<(), Refused<S>> {
-        let staged = match self.plan_send(peer, tag, &SendOptions::new()) {
-            Ok(plan) => self.stage_plain(plan, source),
-            Err(error) => return Err(Refused::new(error, Some(source))),
-        };
-        let staged = match staged {
-            Ok(staged) => staged,
-            Err(source) => {
-                unlikely();
-                return self.post_send_with(peer, source, tag, &SendOptions::new());
-            }
-        };
-        // SAFETY: the ledger keeps the buffer and the peer, and this is the turn.
-        let status = self.in_turn(|raw| unsafe {
-            let context = context_of(staged.id);
-            let Piece { start, len, descriptor } = Piece::of(&staged, 0);
-            fi_send(raw, start, len, descriptor, peer.as_raw(), context)
-        });
-        self.conclude("fi_send", Verb::Send, staged.id, status)
+        self.post_usual(Some(peer), source, tag)
     }
 
     /// As [`post_send`](Self::post_send), with immediate data, match bits or another completion level.
@@ -86,24 +69,7 @@ impl Endpoint {
     #[inline(always)]
     #[doc(alias = "fi_recv")]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        let staged = match self.plan_receive(tag, &RecvOptions::new()) {
-            Ok(plan) => self.stage_plain(plan, sink),
-            Err(error) => return Err(Refused::new(error, Some(sink))),
-        };
-        let staged = match staged {
-            Ok(staged) => staged,
-            Err(sink) => {
-                unlikely();
-                return self.post_recv_with(sink, tag, &RecvOptions::new());
-            }
-        };
-        // SAFETY: the ledger keeps the buffer, and this is the turn.
-        let status = self.in_turn(|raw| unsafe {
-            let context = context_of(staged.id);
-            let Piece { start, len, descriptor } = Piece::of(&staged, 0);
-            fi_recv(raw, start, len, descriptor, FI_ADDR_UNSPEC, context)
-        });
-        self.conclude("fi_recv", Verb::Receive, staged.id, status)
+        self.post_usual(None, sink, tag)
     }
 
     /// As [`post_recv`](Self::post_recv), for a tagged message or for one peer's.
@@ -225,6 +191,62 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Posts a send to `peer`, or else a receive, with no options.
+    #[inline(always)]
+    fn post_usual<P: AnyOperand>(
+        &mut self,
+        peer: Option<&Peer>,
+        operand: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        match self.post_plain(peer, operand, tag) {
+            Ok((id, status)) if peer.is_some() => self.conclude("fi_send", Verb::Send, id, status),
+            Ok((id, status)) => self.conclude("fi_recv", Verb::Receive, id, status),
+            Err(operand) => {
+                unlikely();
+                self.post_other(peer, operand, tag)
+            }
+        }
+    }
+
+    /// The fast path: posts one small buffer if nobody has the turn, and gives the id and the status.
+    /// It gives anything else back.
+    #[inline(always)]
+    fn post_plain<P: AnyOperand>(
+        &mut self,
+        peer: Option<&Peer>,
+        operand: P,
+        tag: u64,
+    ) -> Result<(u64, isize), P> {
+        // Taken first, since all that was read before it would have to be read again.
+        let Some(_turn) = operand.lone_buffer().and_then(|_| self.turn.try_enter()) else {
+            return Err(operand);
+        };
+        let Ok(plan) = self.plan_usual(peer, tag) else { return Err(operand) };
+        let queue = if peer.is_some() { &mut self.sends } else { &mut self.receives };
+        let staged = queue.stage_plain(operand, &mut plan.plain_request())?;
+        let (raw, context) = (self.raw.as_ptr(), context_of(staged.id));
+        // SAFETY: the ledger keeps the buffer and counts the peer, and this is the turn.
+        let status = unsafe {
+            let Piece { start, len, descriptor } = Piece::only(&staged);
+            match peer {
+                Some(_) => fi_send(raw, start, len, descriptor, plan.order.peer, context),
+                None => fi_recv(raw, start, len, descriptor, FI_ADDR_UNSPEC, context),
+            }
+        };
+        Ok((staged.id, status))
+    }
+
+    #[inline(never)]
+    fn post_other<P: AnyOperand>(
+        &mut self,
+        peer: Option<&Peer>,
+        operand: P,
+        tag: u64,
+    ) -> Result<(), Refused<P>> {
+        self.post(self.plan_usual(peer, tag), operand)
+    }
+
     #[inline(always)]
     fn post<P: AnyOperand>(&mut self, plan: Result<Plan>, operand: P) -> Result<(), Refused<P>> {
         let mut place = MaybeUninit::uninit();
@@ -256,7 +278,11 @@ impl Endpoint {
     unsafe fn submit<P: AnyOperand>(&mut self, work: *const Work) -> Result<(), Refused<P>> {
         // SAFETY: passed on from the caller, and this is the turn.
         let (id, verb, status) = unsafe {
-            ((*work).id, (*work).verb, self.in_turn(|raw| Work::post(work, (*work).verb, raw)))
+            (
+                Work::id(work),
+                (*work).verb,
+                self.in_turn(|raw| Work::post(work, (*work).verb, raw, !0)),
+            )
         };
         self.conclude(verb.call(), verb, id, status)
     }

@@ -30,9 +30,24 @@ pub(super) struct Plan<'a> {
 
 impl Plan<'_> {
     #[inline(always)]
+    pub fn with_tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
+    }
+
+    #[inline(always)]
     pub fn request(self) -> Request {
         let keep = [self.peer.map(|peer| peer.lease.clone() as _), None];
         Request { connection: self.connection, keep, ..self.bare_request() }
+    }
+
+    /// For `stage_plain`, unless it is a receive from one peer. It owns nothing, and drop glue would
+    /// force it on to the stack.
+    #[inline(always)]
+    pub fn plain_request(self) -> ManuallyDrop<Request> {
+        // SAFETY: the peer was checked to be this endpoint's. Once its lease ends, the queue's core
+        // keeps it until it is idle.
+        let tally = self.peer.map(|peer| unsafe { peer.core.tally.lend() });
+        ManuallyDrop::new(Request { tally, ..self.bare_request() })
     }
 
     #[inline(always)]
@@ -139,6 +154,15 @@ impl Endpoint {
         Ok(plan)
     }
 
+    /// A send to `peer`, or else a receive, with no options.
+    #[inline(always)]
+    pub(super) fn plan_usual<'a>(&self, peer: Option<&'a Peer>, tag: u64) -> Result<Plan<'a>> {
+        match peer {
+            Some(peer) => self.plan_send(peer, tag, &SendOptions::new()),
+            None => self.plan_receive(tag, &RecvOptions::new()),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn plan_write<'a>(
         &self,
@@ -206,20 +230,11 @@ impl Endpoint {
 
     /// Stages one small buffer, and gives anything else back.
     #[inline(always)]
-    pub(super) fn stage_plain<P: AnyOperand>(
-        &mut self,
-        plan: Plan,
-        operand: P,
-    ) -> Result<Staged, P> {
+    fn stage_plain<P: AnyOperand>(&mut self, plan: Plan, operand: P) -> Result<Staged, P> {
         if plan.operation == Operation::Receive && plan.peer.is_some() {
             return Err(operand);
         }
-        // SAFETY: the plan has checked that the peer is this endpoint's. Once its lease ends, the
-        // queue's core keeps it until it is idle.
-        let tally = plan.peer.map(|peer| unsafe { peer.core.tally.lend() });
-        // Drop glue would take its address, and so force it on to the stack. It owns nothing.
-        let mut request = ManuallyDrop::new(Request { tally, ..plan.bare_request() });
-        self.queue_for(plan.order.verb).stage_plain(operand, &mut request)
+        self.queue_for(plan.order.verb).stage_plain(operand, &mut plan.plain_request())
     }
 
     /// Stages any request, and writes it to `place`.
@@ -241,9 +256,7 @@ impl Endpoint {
         // SAFETY: each request was staged just now, so its queue had room.
         unsafe {
             match self.stage_plain(plan, operand) {
-                Ok(staged) => {
-                    Work::write(place, staged.id, plan.order, once(Piece::of(&staged, 0)))
-                }
+                Ok(staged) => Work::write(place, staged.id, plan.order, once(Piece::only(&staged))),
                 Err(operand) => {
                     if plan.operation != Operation::Read {
                         unlikely();

@@ -85,6 +85,15 @@ impl Piece {
         let pointer = |address: u64| with_exposed_provenance_mut(address as usize);
         Self { start: pointer(span.address), len: span.len as usize, descriptor: pointer(key) }
     }
+
+    /// # Safety
+    ///
+    /// `staged` must be a plain request that is in flight.
+    #[inline(always)]
+    pub unsafe fn only(staged: &Staged) -> Self {
+        // SAFETY: passed on from the caller.
+        Self { len: staged.len as usize, ..unsafe { Self::of(staged, 0) } }
+    }
 }
 
 #[repr(C)]
@@ -97,7 +106,6 @@ union Message {
 /// A request that the ledger owns and the provider has not seen yet. It points into itself, so it
 /// is posted where it was written.
 pub(super) struct Work {
-    pub id: u64,
     pub verb: Verb,
     pub flags: u64,
     message: Message,
@@ -136,7 +144,7 @@ impl Work {
                 desc.add(iov_count).write(piece.descriptor);
                 (iov_count, len) = (iov_count + 1, len + piece.len);
             }
-            ((*place).id, (*place).verb, (*place).flags) = (id, verb, flags);
+            ((*place).verb, (*place).flags) = (verb, flags);
             match verb {
                 Verb::Send | Verb::Receive => {
                     (*place).message.plain =
@@ -173,18 +181,53 @@ impl Work {
         }
     }
 
-    /// Makes the C call. A caller that knows the verb saves the dispatch.
+    /// Makes a written send or receive of one piece stand for another request with the same options.
+    ///
+    /// # Safety
+    ///
+    /// `work` must be such a request, where it was written. `staged` must be plain and in flight.
+    #[inline(always)]
+    pub unsafe fn reuse(work: *mut Self, staged: &Staged, peer: Option<fi_addr_t>) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let Piece { start, len, descriptor } = Piece::only(staged);
+            (*work).pieces[0] = MaybeUninit::new(iovec { iov_base: start, iov_len: len });
+            (*work).descriptors[0] = MaybeUninit::new(descriptor);
+            (*work).message.plain.context = context_of(staged.id);
+            if let Some(peer) = peer {
+                (*work).message.plain.addr = peer;
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `work` must have been written.
+    #[inline(always)]
+    pub unsafe fn id(work: *const Self) -> u64 {
+        // SAFETY: the verb says which message was written.
+        let context = unsafe {
+            match (*work).verb {
+                Verb::Send | Verb::Receive => (*work).message.plain.context,
+                Verb::TaggedSend | Verb::TaggedReceive => (*work).message.tagged.context,
+                Verb::Write | Verb::Read => (*work).message.rma.context,
+            }
+        };
+        context.addr() as u64
+    }
+
+    /// Makes the C call, with the flags that `mask` keeps. A caller that knows the verb saves the dispatch.
     ///
     /// # Safety
     ///
     /// It needs the domain's turn, and the endpoint whose ledger has the request. The request must be
     /// where it was written, be of that verb, and not be posted yet.
     #[inline(always)]
-    pub unsafe fn post(work: *const Self, verb: Verb, endpoint: *mut fid_ep) -> isize {
+    pub unsafe fn post(work: *const Self, verb: Verb, endpoint: *mut fid_ep, mask: u64) -> isize {
         // SAFETY: the ledger keeps the memory and the peer until the request completes, and staging
         // has checked the lengths and counts, which the provider does not.
         unsafe {
-            let (message, flags) = (&raw const (*work).message, (*work).flags);
+            let (message, flags) = (&raw const (*work).message, (*work).flags & mask);
             match verb {
                 Verb::Send => fi_sendmsg(endpoint, message.cast(), flags),
                 Verb::Receive => fi_recvmsg(endpoint, message.cast(), flags),

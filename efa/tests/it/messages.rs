@@ -15,6 +15,7 @@ on_every_provider!(
     a_message_longer_than_its_receive_fails,
     a_full_queue_is_back_pressure,
     a_batch_is_posted_or_withdrawn,
+    a_batch_inherits_nothing_from_the_one_before,
     a_receive_can_be_cancelled,
     unread_completions_come_first_next_time,
     waiting_wakes_for_a_message_from_another_thread,
@@ -193,6 +194,44 @@ fn a_batch_is_posted_or_withdrawn(network: &Network) {
     arrived.sort_unstable();
     assert_eq!(arrived, [0, 1, 2, 3, 4, 5, 6, 7]);
     (0..8).for_each(|_| pair.next_a().result().unwrap());
+}
+
+fn a_batch_inherits_nothing_from_the_one_before(network: &Network) {
+    let mut pair = network.pair();
+    // Which of each batch's three sends has immediate data, or two pieces.
+    for (marked, split) in [(1, 2), (3, 3), (0, 1), (2, 3), (3, 3)] {
+        (0..3).for_each(|tag| pair.b.receive(tag));
+        let piece = |bytes: &[u8]| Payload::from(pair.a.buffer(bytes));
+        let payload = |tag: u8| match tag == split {
+            true => Payload::List(vec![piece(&[tag]), piece(&[tag])]),
+            false => piece(&[tag; 2]),
+        };
+        let mut left: Vec<_> = (0..3).map(|tag| (u64::from(tag), payload(tag))).collect();
+        until(|| {
+            let mut batch = pair.a.endpoint.batch();
+            for (tag, it) in left.drain(..) {
+                match tag == marked {
+                    true => {
+                        batch.post_send_with(&pair.to_b, it, tag, &SendOptions::new().immediate(7))
+                    }
+                    false => batch.post_send(&pair.to_b, it, tag),
+                }
+                .unwrap();
+            }
+            left = batch.submit().map_or_else(|refused| refused.into_inner().unwrap(), |()| vec![]);
+            pair.a.poll();
+            pair.b.poll();
+            left.is_empty().then_some(())
+        });
+        let arrived = [(); 3].map(|()| pair.next_b());
+        let mut arrived = arrived.map(|it| (bytes_of(&it).to_vec(), it.immediate()));
+        arrived.sort();
+        assert_eq!(
+            arrived,
+            [0, 1, 2].map(|tag| (vec![tag as u8; 2], (tag == marked).then_some(7)))
+        );
+        (0..3).for_each(|_| assert_eq!(pair.next_a().connection(), pair.to_b.id()));
+    }
 }
 
 fn a_receive_can_be_cancelled(network: &Network) {

@@ -8,6 +8,8 @@ use crate::support::*;
 on_every_provider!(
     handles_to_one_peer_are_counted,
     a_peer_stays_until_its_requests_are_polled,
+    a_peer_stays_while_a_batch_names_it,
+    a_peer_added_again_keeps_the_entry_of_its_earlier_requests,
     a_successor_does_not_inherit_messages,
     a_restarted_peer_is_a_new_peer,
     another_endpoints_peer_is_refused,
@@ -44,6 +46,34 @@ fn a_peer_stays_until_its_requests_are_polled(network: &Network) {
     next(&mut a, &mut b).result().unwrap();
     assert_eq!(bytes_of(&next(&mut b, &mut a)), b"last words");
     assert_eq!(a.endpoint.address_vector().len(), 0);
+}
+
+fn a_peer_stays_while_a_batch_names_it(network: &Network) {
+    let Pair { mut a, b: _b, to_b, .. } = network.pair();
+    let vector = a.endpoint.address_vector().clone();
+    let mut batch = a.endpoint.batch();
+    batch.post_send(&to_b, a.pool.take_copy(b"never").unwrap(), 0).unwrap();
+    drop(to_b);
+    assert_eq!((a.cq.poll().unwrap().count(), vector.len()), (0, 1));
+    drop(batch);
+    assert_eq!((a.cq.poll().unwrap().count(), vector.len()), (0, 0));
+}
+
+fn a_peer_added_again_keeps_the_entry_of_its_earlier_requests(network: &Network) {
+    let mut pair = network.pair();
+    pair.b.receive(0);
+    pair.send(b"first", 1);
+    let Pair { a, b, to_b, to_a } = pair;
+    let earlier = to_b.id();
+    drop(to_b);
+    let mut pair = Pair { to_b: a.add(&b), a, b, to_a };
+    assert_eq!(pair.next_a().connection(), earlier);
+    assert_eq!(bytes_of(&pair.next_b()), b"first");
+    pair.b.receive(0);
+    pair.send(b"second", 2);
+    assert_eq!(pair.next_a().connection(), pair.to_b.id());
+    assert_eq!(bytes_of(&pair.next_b()), b"second");
+    assert_eq!(pair.a.endpoint.address_vector().len(), 1);
 }
 
 fn a_successor_does_not_inherit_messages(network: &Network) {
