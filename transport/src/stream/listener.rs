@@ -30,7 +30,8 @@ type Socket = Arc<Mutex<Option<TcpListener>>>;
 /// Accepts [`Stream`]s on a TCP port, from clients of this crate and from plain TCP clients alike.
 ///
 /// Handshakes run in the background, side by side. One that fails is counted and logged, and never
-/// comes out of [`accept`](Self::accept).
+/// comes out of [`accept`](Self::accept). None holds an RDMA resource while it waits for its client.
+/// A client that then finds the fabric of no use drops its stream unused, and dials again.
 ///
 /// A client is known to be plain by its first bytes, which its stream still gives. One that says
 /// nothing, because the server is to speak first, is accepted after

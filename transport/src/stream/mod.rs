@@ -30,7 +30,7 @@ use std::{fmt, io};
 
 use connection::Connection;
 use handshake::Agreement;
-use handshake::client::{Failed, Offer};
+use handshake::client::Offer;
 pub(crate) use hub::Hubs;
 pub use listener::Listener;
 use plain::{Opening, Plain};
@@ -110,25 +110,27 @@ impl Stream {
     /// Connects to a [`Listener`], on the best fabric that both ends have and the policy allows.
     ///
     /// With no device, or in [`Mode::TcpOnly`](crate::Mode::TcpOnly), it sends no handshake. If the
-    /// server turns out not to speak the handshake, it connects a second time without one.
+    /// server turns out not to speak the handshake, it connects a second time without one. It also
+    /// connects again if the fabric that both chose does not reach the server.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future closes the connection and gives back what it held.
     pub async fn connect(address: impl ToSocketAddrs, transport: &Transport) -> io::Result<Self> {
-        let (mut tcp, offer) = Self::reach(address, transport).await?;
-        let agreement = match offer.is_pointless() {
-            Some(fallback) => Agreement::Tcp(fallback.clone()),
-            None => match offer.make(&mut tcp.socket, transport).await {
-                Ok(agreement) => agreement,
-                Err(Failed { error, retry }) => {
-                    let (fallback, peer) = (retry.ok_or(error)?, tcp.peer);
-                    // A server that takes one client at a time must see the first one go.
-                    drop(tcp);
-                    tcp = Undecided::dial(peer, transport).await?;
-                    Agreement::Tcp(fallback)
-                }
-            },
+        let (mut tcp, mut offer) = Self::reach(address, transport).await?;
+        // Each retry offers less than the one before.
+        let agreement = loop {
+            offer = match offer {
+                Offer::Plain(fallback) => break Agreement::Tcp(fallback),
+                offer => match offer.make(&mut tcp.socket, transport).await {
+                    Ok(agreement) => break agreement,
+                    Err(failed) => failed.retry()?,
+                },
+            };
+            let peer = tcp.peer;
+            // A server that takes one client at a time must see the first one go.
+            drop(tcp);
+            tcp = Undecided::dial(peer, transport).await?;
         };
         tcp.settle(agreement, Opening::NONE)
     }
@@ -154,6 +156,10 @@ impl Stream {
     /// other bytes before. The peer must be a [`Listener`], or call
     /// [`upgrade_accepted`](Self::upgrade_accepted) at the same point.
     ///
+    /// If the fabric that both chose does not reach the server, the socket is spent and it gives
+    /// [`ConnectionAborted`](io::ErrorKind::ConnectionAborted). In [`Mode::Auto`](crate::Mode::Auto)
+    /// the peer then cools down, so the caller's next socket stays on TCP.
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future closes the socket.
@@ -161,7 +167,7 @@ impl Stream {
         let mut tcp = Undecided::new(socket, transport)?;
         let offer = Offer::new(tcp.peer, transport).await?;
         let agreement = offer.make(&mut tcp.socket, transport).await;
-        tcp.settle(agreement.map_err(|failed| failed.error)?, Opening::NONE)
+        tcp.settle(agreement.map_err(|failed| failed.give_up(transport))?, Opening::NONE)
     }
 
     /// Runs the server's side of the handshake on the caller's own socket. A client that sends

@@ -61,9 +61,9 @@ impl Attachment {
         Ok(())
     }
 
-    /// Waits for the server's answer to the first frame.
+    /// Waits until the client's first frame has been delivered.
     pub async fn check_path(&mut self) -> Result<(), Fault> {
-        self.wait_for(|state| state.session.has_heard_a_frame().then_some(())).await
+        self.wait_for(|state| state.session.has_reached_peer().then_some(())).await
     }
 
     fn wait_for<T>(

@@ -13,48 +13,68 @@ use super::{
 };
 use crate::stream::connection::Attachment;
 use crate::stream::hub::Hubs;
-use crate::stream::wire::{Greeting, MAGIC, Message, Versions, Violation};
+use crate::stream::wire::{Endpoint, Greeting, MAGIC, Message, Versions, Violation};
 use crate::transport::now;
 use crate::{Counter, Fabric, Fallback, FallbackReason, Ticket, Transport, Verdict};
 
 /// What this end has to offer a peer.
-pub struct Offer(Result<(Ticket, Vec<Fabric>), Fallback>);
+pub enum Offer {
+    /// Best first.
+    Rdma(Ticket, Vec<Fabric>),
+    /// TCP, and the server is told why, because it is known to speak the handshake.
+    Tcp(Fallback),
+    /// TCP, with no handshake needed.
+    Plain(Fallback),
+}
 
 /// A handshake that did not end in an agreement. The socket is spent.
 pub struct Failed {
-    pub error: io::Error,
-    /// Why to dial again and speak plain TCP, if that is allowed and may help.
-    pub retry: Option<Fallback>,
+    error: io::Error,
+    /// What to offer on another socket, if that is allowed and may help.
+    retry: Option<Offer>,
+}
+
+impl From<io::Error> for Failed {
+    fn from(error: io::Error) -> Self {
+        Self { error, retry: None }
+    }
+}
+
+impl Failed {
+    /// What to offer after dialling again.
+    pub fn retry(self) -> io::Result<Offer> {
+        self.retry.ok_or(self.error)
+    }
+
+    /// For a caller who cannot dial again. Its next socket is spared the same failure.
+    pub fn give_up(self, transport: &Transport) -> io::Error {
+        if let Some(Offer::Rdma(ticket, _)) = &self.retry {
+            cool(ticket, transport);
+        }
+        self.error
+    }
 }
 
 impl Offer {
     pub async fn new(peer: SocketAddr, transport: &Transport) -> io::Result<Self> {
         let ticket = match transport.policy().dial(peer, now()) {
             Ok(ticket) => ticket,
-            Err(reason) => return Ok(Self(Err(reason.into()))),
+            Err(reason @ FallbackReason::CoolingDown) => return Ok(Self::Tcp(reason.into())),
+            Err(reason) => return Ok(Self::Plain(reason.into())),
         };
         match usable(transport, &transport.config().fabrics).await {
-            Err(fallback) if !ticket.may_fall_back() => Err(rdma_required(&fallback)),
-            fabrics => Ok(Self(fabrics.map(|fabrics| (ticket, fabrics)))),
+            Ok(fabrics) => Ok(Self::Rdma(ticket, fabrics)),
+            Err(fallback) if ticket.may_fall_back() => Ok(Self::Plain(fallback)),
+            Err(fallback) => Err(rdma_required(&fallback)),
         }
-    }
-
-    /// Why no handshake is needed. A peer that is cooling down is known to speak it, so it is told.
-    pub fn is_pointless(&self) -> Option<&Fallback> {
-        self.0.as_ref().err().filter(|fallback| fallback.reason != FallbackReason::CoolingDown)
-    }
-
-    fn allows_tcp(&self) -> bool {
-        self.0.as_ref().map_or(true, |(ticket, _)| ticket.may_fall_back())
     }
 
     fn greeting(&self) -> Greeting {
-        Greeting {
-            versions: Versions::OURS,
-            allows_tcp: self.allows_tcp(),
-            fabrics: self.0.as_ref().map(|(_, fabrics)| fabrics.clone()).unwrap_or_default(),
-            fallback: self.0.as_ref().err().cloned(),
-        }
+        let (allows_tcp, fabrics, fallback) = match self {
+            Self::Rdma(ticket, fabrics) => (ticket.may_fall_back(), fabrics.clone(), None),
+            Self::Tcp(fallback) | Self::Plain(fallback) => (true, vec![], Some(fallback.clone())),
+        };
+        Greeting { versions: Versions::OURS, allows_tcp, fabrics, fallback }
     }
 
     pub async fn make(
@@ -62,64 +82,92 @@ impl Offer {
         socket: &mut TcpStream,
         transport: &Transport,
     ) -> Result<Agreement, Failed> {
-        let limit = transport.config().handshake_timeout;
-        let (deadline, allows_tcp) = (Instant::now() + limit, self.allows_tcp());
+        let (limit, hello) = (transport.config().handshake_timeout, self.greeting());
+        let (deadline, allows_tcp) = (Instant::now() + limit, hello.allows_tcp);
         let failed = |reason: Option<_>, error: io::Error| {
             let retry = reason.filter(|_| allows_tcp).map(|reason| Fallback::new(reason, &error));
-            Failed { error, retry }
+            Failed { error, retry: retry.map(Self::Plain) }
         };
-        let answered = timeout_at(deadline, open(socket, self.greeting())).await;
+        let answered = timeout_at(deadline, open(socket, hello.clone())).await;
         (answered.unwrap_or_else(|_| Err(too_slow(limit))))
             .map_err(|error| failed(Some(FallbackReason::PlainPeer), error))?;
-        let agreed = timeout_at(deadline, self.negotiate(socket, transport)).await;
+        let agreed = timeout_at(deadline, self.negotiate(hello, socket, transport)).await;
         agreed.unwrap_or_else(|_| Err(too_slow(limit))).map_err(|error| {
             use io::ErrorKind::{ConnectionRefused, InvalidData};
             let is_final = matches!(error.kind(), ConnectionRefused | InvalidData);
             failed((!is_final).then_some(FallbackReason::SetupFailed), error)
-        })
+        })?
     }
 
+    /// The outer error is the handshake's, and the inner one comes after its end.
     async fn negotiate(
         self,
+        hello: Greeting,
         socket: &mut TcpStream,
         transport: &Transport,
-    ) -> io::Result<Agreement> {
+    ) -> io::Result<Result<Agreement, Failed>> {
         let answer = receive_greeting(socket).await?;
-        let allows_tcp = self.allows_tcp() && answer.allows_tcp;
-        let offered = self.0.as_ref().map_or(&[][..], |(_, fabrics)| fabrics);
+        let allows_tcp = hello.allows_tcp && answer.allows_tcp;
         let is_understood = Versions::OURS.highest_common(answer.versions).is_some();
-        if !answer.fabrics.iter().all(|fabric| is_understood && offered.contains(fabric)) {
+        if !answer.fabrics.iter().all(|fabric| is_understood && hello.fabrics.contains(fabric)) {
             return Err(Violation("a fabric or a version that was not offered").into());
         }
-        let ticket = match self.0 {
-            Ok((ticket, _)) => ticket,
-            Err(fallback) => return fall_back(allows_tcp, fallback),
+        let ticket = match self {
+            Self::Rdma(ticket, _) => ticket,
+            Self::Tcp(why) | Self::Plain(why) => return fall_back(allows_tcp, why).map(Ok),
         };
         let mut fallback = answer.fallback.unwrap_or(FallbackReason::NoCommonFabric.into());
-        let mut has_dead_path = false;
-        for &fabric in &answer.fabrics {
-            let mut attachment = match propose(fabric, socket, transport).await? {
-                Ok(attachment) => attachment,
+        let mut untried = answer.fabrics.iter().copied();
+        while let Some(fabric) = untried.next() {
+            let (mut attachment, theirs) = match propose(fabric, socket, transport).await? {
+                Ok(taken_up) => taken_up,
                 Err(reason) => {
                     fallback = reason;
                     continue;
                 }
             };
-            if let Err(cause) = step(fabric, transport, attachment.check_path()).await {
-                (fallback, has_dead_path) = (setup_failed(transport, cause), true);
-                continue;
-            }
-            send(socket, Message::Ready).await?;
-            return Ok(Agreement::Rdma(fabric, attachment, ticket));
+            let join = async {
+                step(fabric, transport, attachment.connect(theirs, true)).await?;
+                step(fabric, transport, attachment.check_path()).await
+            };
+            return Ok(match join.await {
+                Ok(()) => Ok(Agreement::Rdma(fabric, attachment, ticket)),
+                Err(cause) => {
+                    Err(stranded(cause, ticket, untried.collect(), allows_tcp, transport))
+                }
+            });
         }
         if !answer.fabrics.is_empty() {
             send(socket, Message::Decline(fallback.clone())).await?;
         }
-        // Finding that out is slow, so the next connections are spared it.
-        if has_dead_path && transport.policy().report(&ticket, now()) == Verdict::Cooled {
-            transport.stats().count(Counter::Cooldowns);
-        }
-        fall_back(allows_tcp, fallback)
+        fall_back(allows_tcp, fallback).map(Ok)
+    }
+}
+
+/// The server has settled on a fabric that this end turns out not to reach it by.
+fn stranded(
+    cause: String,
+    ticket: Ticket,
+    untried: Vec<Fabric>,
+    allows_tcp: bool,
+    transport: &Transport,
+) -> Failed {
+    let fallback = setup_failed(transport, cause);
+    let error = io::Error::new(io::ErrorKind::ConnectionAborted, fallback.clone());
+    if !untried.is_empty() {
+        return Failed { error, retry: Some(Offer::Rdma(ticket, untried)) };
+    }
+    // Finding that out is slow and costs the server a stream, so the next connections are spared it.
+    cool(&ticket, transport);
+    match allows_tcp {
+        true => Failed { error, retry: Some(Offer::Tcp(fallback)) },
+        false => rdma_required(&fallback).into(),
+    }
+}
+
+fn cool(ticket: &Ticket, transport: &Transport) {
+    if transport.policy().report(ticket, now()) == Verdict::Cooled {
+        transport.stats().count(Counter::Cooldowns);
     }
 }
 
@@ -134,26 +182,24 @@ async fn open(socket: &mut TcpStream, greeting: Greeting) -> io::Result<()> {
     Ok(())
 }
 
-/// Connects a queue of `fabric` to one of the server's.
+/// Makes a queue of `fabric`, and gives it with the server's, or the reason why there is none.
 async fn propose(
     fabric: Fabric,
     socket: &mut TcpStream,
     transport: &Transport,
-) -> io::Result<Result<Attachment, Fallback>> {
+) -> io::Result<Result<(Attachment, Endpoint), Fallback>> {
     let prepare = async {
         let mut attachment = Hubs::attach(fabric, transport).await?;
         attachment.prepare(fabric).await.map(|ours| (attachment, ours))
     };
-    let (mut attachment, ours) = match step(fabric, transport, prepare).await {
+    let (attachment, ours) = match step(fabric, transport, prepare).await {
         Ok(prepared) => prepared,
         Err(cause) => return Ok(Err(setup_failed(transport, cause))),
     };
     send(socket, Message::Endpoint(ours)).await?;
-    let theirs = match receive(socket).await? {
-        Message::Endpoint(theirs) if theirs.fabric == fabric => theirs,
-        Message::Decline(fallback) => return Ok(Err(fallback)),
-        _ => return Err(OUT_OF_TURN.into()),
-    };
-    let connected = step(fabric, transport, attachment.connect(theirs, true)).await;
-    Ok(connected.map(|()| attachment).map_err(|cause| setup_failed(transport, cause)))
+    match receive(socket).await? {
+        Message::Endpoint(theirs) if theirs.fabric == fabric => Ok(Ok((attachment, theirs))),
+        Message::Decline(fallback) => Ok(Err(fallback)),
+        _ => Err(OUT_OF_TURN.into()),
+    }
 }

@@ -1,7 +1,8 @@
 //! Agreeing on a fabric over TCP.
 //!
-//! After the greetings the client proposes each common fabric in turn, and checks that frames cross
-//! it. It then says `Ready`, or declines and stays on TCP.
+//! After the greetings the client proposes each common fabric in turn, or declines and stays on TCP.
+//! A server that takes a proposal up makes its queue and is done, so it never holds one while it waits
+//! for a handshake message. A client that then cannot use the fabric has to dial again.
 
 pub(super) mod client;
 pub(super) mod server;

@@ -91,16 +91,11 @@ async fn negotiate(socket: &mut TcpStream, transport: &Transport) -> io::Result<
         (_, Err(reason)) => return fall_back(allows_tcp, reason.into()),
     };
 
-    let mut latest = None;
+    let mut own_cause = None;
     loop {
-        let theirs = match (receive(socket).await?, latest.take()) {
-            (Message::Ready, Some(Ok((fabric, attachment)))) => {
-                return Ok(Agreement::Rdma(fabric, attachment, ticket));
-            }
-            (Message::Decline(_), Some(Err(fallback))) | (Message::Decline(fallback), _) => {
-                return fall_back(allows_tcp, fallback);
-            }
-            (Message::Endpoint(theirs), _) if fabrics.contains(&theirs.fabric) => theirs,
+        let theirs = match receive(socket).await? {
+            Message::Endpoint(theirs) if fabrics.contains(&theirs.fabric) => theirs,
+            Message::Decline(cause) => return fall_back(allows_tcp, own_cause.unwrap_or(cause)),
             _ => return Err(OUT_OF_TURN.into()),
         };
         // Each fabric is tried once, which bounds the work that a client can cause.
@@ -112,18 +107,16 @@ async fn negotiate(socket: &mut TcpStream, transport: &Transport) -> io::Result<
             attachment.connect(theirs, false).await?;
             Ok::<_, Fault>((attachment, ours))
         };
-        let reply = match step(fabric, transport, connect).await {
+        match step(fabric, transport, connect).await {
             Ok((attachment, ours)) => {
-                latest = Some(Ok((fabric, attachment)));
-                Message::Endpoint(ours)
+                send(socket, Message::Endpoint(ours)).await?;
+                return Ok(Agreement::Rdma(fabric, attachment, ticket));
             }
             Err(cause) => {
-                let fallback = setup_failed(transport, cause);
-                latest = Some(Err(fallback.clone()));
-                Message::Decline(fallback)
+                let fallback = own_cause.insert(setup_failed(transport, cause)).clone();
+                send(socket, Message::Decline(fallback)).await?;
             }
-        };
-        send(socket, reply).await?;
+        }
     }
 }
 

@@ -32,7 +32,7 @@ pub(super) struct Lender {
 }
 
 impl Lender {
-    /// The peer's first frame, which checks the path, is wanted from the start.
+    /// One frame is wanted from the start, since the handshake must offer a credit.
     pub fn new(widest: u64) -> Self {
         let window = USUAL_WINDOW.min(widest);
         let (is_active, was_blocked) = (false, false);

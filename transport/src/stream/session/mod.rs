@@ -68,7 +68,8 @@ pub(super) struct Session<B> {
     /// Credits go out in a frame of their own only in return for bytes, or two ends would go on
     /// answering each other's.
     may_announce_in_band: bool,
-    echoes_first_frame: bool,
+    /// The client's queue takes nothing until it is connected, which its first frame shows.
+    awaits_first_frame: bool,
     owes_probe: bool,
     owes_ping: bool,
     owes_pong: bool,
@@ -97,7 +98,7 @@ impl<B: Deref<Target = [u8]>> Session<B> {
             in_flight: 0,
             unflushed: 0,
             may_announce_in_band: false,
-            echoes_first_frame: false,
+            awaits_first_frame: false,
             owes_probe: false,
             owes_ping: false,
             owes_pong: false,
@@ -117,17 +118,17 @@ impl<B: Deref<Target = [u8]>> Session<B> {
         Some(self.lender.granted() as u32).filter(|credits| *credits > 0)
     }
 
-    /// Takes the peer's offer. The client then sends an empty frame, which the server answers.
+    /// Takes the peer's offer. The client then sends an empty frame, to check the path.
     pub fn start(&mut self, peer: &Endpoint, is_client: bool) -> Result<(), Violation> {
         self.payload = self.payload.min(peer.message_size as usize - Header::LEN);
         self.peer_token = peer.token;
-        (self.owes_probe, self.echoes_first_frame) = (is_client, !is_client);
+        (self.owes_probe, self.awaits_first_frame) = (is_client, !is_client);
         self.wallet.on_grant(peer.credits.into())
     }
 
-    /// Whether a frame has come across the fabric.
-    pub fn has_heard_a_frame(&self) -> bool {
-        self.inbox.frames() > 0
+    /// Whether the fabric has delivered a frame of this end's.
+    pub fn has_reached_peer(&self) -> bool {
+        self.timers.completed > 0
     }
 
     // Sending.
@@ -149,7 +150,8 @@ impl<B: Deref<Target = [u8]>> Session<B> {
     }
 
     pub fn can_send(&self) -> bool {
-        self.has_credit() && self.in_flight < SEND_DEPTH && self.sends_frames()
+        let has_room = self.has_credit() && self.in_flight < SEND_DEPTH;
+        has_room && self.sends_frames() && !self.awaits_first_frame
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -216,7 +218,7 @@ impl<B: Deref<Target = [u8]>> Session<B> {
         self.wallet.on_grant(header.granted)?;
         self.inbox.insert(header.sequence, frame, spare)?;
         self.timers.heard += 1;
-        self.owes_probe |= std::mem::take(&mut self.echoes_first_frame);
+        self.awaits_first_frame = false;
         if header.len > 0 {
             self.may_announce_in_band = true;
             self.wallet.end_streak();

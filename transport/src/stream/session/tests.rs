@@ -118,7 +118,7 @@ impl Pair {
         let mut pair = Self { sides, now: Instant::now() };
         pair.sides[0].advance();
         pair.deliver_all();
-        assert!(pair.sides.iter().all(|side| side.session.has_heard_a_frame()));
+        assert!(pair.sides[0].session.has_reached_peer());
         pair
     }
 
@@ -270,7 +270,22 @@ fn requests_and_replies_need_no_other_message() {
         pair.drain();
     }
     assert_eq!(pair.sides.each_ref().map(|side| side.controls_sent), controls);
-    assert_eq!(pair.sides.each_ref().map(|side| side.session.wallet.frames_sent()), [101; 2]);
+    assert_eq!(pair.sides.each_ref().map(|side| side.session.wallet.frames_sent()), [101, 100]);
+}
+
+#[test]
+fn a_server_sends_nothing_before_the_clients_first_frame() {
+    let [mut client, mut server] = [(); 2].map(|()| Side::new(8, true));
+    let offers = [client.offer(), server.offer()];
+    client.session.start(&offers[1], true).unwrap();
+    server.session.start(&offers[0], false).unwrap();
+    server.ready = 10;
+    server.advance();
+    assert!(server.frames.is_empty());
+    client.advance();
+    server.session.on_frame(&mut client.frames[0], || None).unwrap();
+    server.advance();
+    assert_eq!(server.written, 10);
 }
 
 #[test]

@@ -63,9 +63,8 @@ pub struct Endpoint {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Message {
     Greeting(Greeting),
+    /// The server's ends the handshake.
     Endpoint(Endpoint),
-    /// From the client: frames have crossed both ways.
-    Ready,
     /// From the server, it cannot set this fabric up. From the client, it stays on TCP.
     Decline(Fallback),
 }
@@ -92,10 +91,9 @@ impl Message {
                 put_blob(&mut body, &endpoint.descriptor);
                 2
             }
-            Self::Ready => 3,
             Self::Decline(fallback) => {
                 put_fallback(&mut body, Some(fallback));
-                4
+                3
             }
         };
         let mut bytes = vec![kind];
@@ -107,7 +105,7 @@ impl Message {
     pub fn body_len(prefix: [u8; Self::PREFIX_LEN]) -> Result<usize, Violation> {
         let [kind, len @ ..] = prefix;
         match usize::from(u16::from_be_bytes(len)) {
-            _ if !(1..=4).contains(&kind) => Err(Violation("an unknown handshake message")),
+            _ if !(1..=3).contains(&kind) => Err(Violation("an unknown handshake message")),
             len if len > MAX_BODY_LEN => Err(Violation("a handshake message over 9 KiB")),
             len => Ok(len),
         }
@@ -123,7 +121,6 @@ impl Message {
         match prefix[0] {
             1 => greeting(fields).map(Self::Greeting),
             2 => endpoint(fields).map(Self::Endpoint),
-            3 => Ok(Self::Ready),
             _ => fallback(fields)?.map(Self::Decline).ok_or(Violation("a refusal with no reason")),
         }
     }

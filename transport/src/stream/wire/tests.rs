@@ -22,7 +22,6 @@ fn handshake_messages_have_the_documented_bytes() {
     let messages = [
         ("Greeting", Message::Greeting(greeting)),
         ("Endpoint", Message::Endpoint(endpoint())),
-        ("Ready", Message::Ready),
         ("Decline", Message::Decline(from_peer(FallbackReason::SetupFailed, "no"))),
     ];
     for (name, message) in messages {
@@ -85,7 +84,6 @@ fn message() -> impl Strategy<Value = Message> {
         endpoint.prop_map(|(fabric, token, (message_size, credits), descriptor)| {
             Message::Endpoint(Endpoint { fabric, token, message_size, credits, descriptor })
         }),
-        Just(Message::Ready),
         fallback.prop_map(Message::Decline),
     ]
 }

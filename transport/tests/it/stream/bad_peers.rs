@@ -4,12 +4,14 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use ibverbs::{CompletionQueue, Pool, ProtectionDomain, QueuePair, QueuePairDescriptor};
-use rdma_transport::{Counter, Fabric, FallbackReason, Stream};
+use rdma_transport::{Counter, Fabric, FallbackReason, Stream, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::handshake::MAGIC;
 use super::support::*;
+
+on_every_mock!(a_client_that_stalls_at_any_byte_costs_no_rdma_resource);
 
 fn message(kind: u8, body: &[u8]) -> Vec<u8> {
     [&[kind][..], &(body.len() as u16).to_be_bytes(), body].concat()
@@ -17,6 +19,10 @@ fn message(kind: u8, body: &[u8]) -> Vec<u8> {
 
 fn greeting(oldest: u8, newest: u8) -> Vec<u8> {
     [MAGIC, &message(1, &[oldest, newest, 1, 0, 1, b'V', 0, 0, 0])].concat()
+}
+
+fn decline() -> Vec<u8> {
+    message(3, &[5, 0, 0])
 }
 
 fn endpoint(fabric: u8, descriptor: &[u8]) -> Vec<u8> {
@@ -59,9 +65,9 @@ fn a_malformed_handshake_is_refused_and_gets_no_queue() {
             [MAGIC, &[1, 0xff, 0xff]].concat(),
             [MAGIC, &message(9, b"")].concat(),
             [MAGIC, &message(1, &[1])].concat(),
-            [MAGIC, &message(3, b"")].concat(),
+            [MAGIC, &decline()].concat(),
             greeting(2, 1),
-            [greeting(1, 1), message(3, b"")].concat(),
+            [greeting(1, 1), greeting(1, 1)[8..].to_vec()].concat(),
             [greeting(1, 1), endpoint(b'U', b"")].concat(),
         ];
         for (refused, bytes) in (1..).zip(cases) {
@@ -80,7 +86,7 @@ fn a_bad_descriptor_is_declined_once() {
         let (mut socket, _) = greet(&hosts, 1, 1).await;
         socket.write_all(&endpoint(b'V', b"nonsense").repeat(2)).await.unwrap();
         let (kind, body) = receive(&mut socket).await;
-        assert!(kind == 4 && String::from_utf8_lossy(&body).contains("not a descriptor"));
+        assert!(kind == 3 && String::from_utf8_lossy(&body).contains("not a descriptor"));
         assert!(socket.read_u8().await.is_err());
     });
 }
@@ -111,6 +117,78 @@ fn unfinished_handshakes_hold_nothing_and_block_nobody() {
             until_closed(socket).await;
         }
         assert_eq!(refused(), 50);
+    });
+}
+
+/// The messages of a real client, whose last one the server has not answered.
+async fn overhear(net: &Net) -> Vec<u8> {
+    let listener = TcpListener::bind(LOOPBACK).await.unwrap();
+    let transport = Transport::new(net.config(CLIENT)).unwrap();
+    let listen = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        socket.read_exact(&mut [0; MAGIC.len()]).await.unwrap();
+        let hello = [MAGIC, &message(1, &receive(&mut socket).await.1)].concat();
+        socket.write_all(&hello).await.unwrap();
+        [hello, message(2, &receive(&mut socket).await.1)].concat()
+    };
+    tokio::select! {
+        bytes = listen => bytes,
+        _ = Stream::connect(listener.local_addr().unwrap(), &transport) => unreachable!(),
+    }
+}
+
+async fn a_client_that_stalls_at_any_byte_costs_no_rdma_resource(net: &Net) {
+    let limit = Duration::from_secs(3600);
+    let hosts = net.hosts_with(|it| it.handshake_timeout(limit).greeting_timeout(limit)).await;
+    let held = || {
+        let counters = net.mock().counters();
+        (counters.live_objects, counters.locked_bytes)
+    };
+    let before = held();
+    let bytes = overhear(net).await;
+    until(|| held() == before).await;
+
+    let mut stalled = Vec::new();
+    for len in MAGIC.len()..bytes.len() {
+        stalled.push(say(&hosts, &bytes[..len]).await);
+    }
+    // The longest has been answered, so the server has read what the others sent.
+    let last = stalled.last_mut().unwrap();
+    last.read_exact(&mut [0; MAGIC.len()]).await.unwrap();
+    receive(last).await;
+    assert_eq!(held(), before);
+
+    // A queue that was made for a bad descriptor is not kept while the server waits again. URMA's
+    // goes to the stock that all connections share.
+    let (hello_len, fabric) = (greeting(1, 1).len(), bytes[greeting(1, 1).len() + 3]);
+    for _ in 0..5 {
+        let mut socket =
+            say(&hosts, &[&bytes[..hello_len], &endpoint(fabric, b"?")].concat()).await;
+        socket.read_exact(&mut vec![0; hello_len]).await.unwrap();
+        assert_eq!(receive(&mut socket).await.0, 3);
+        stalled.push(socket);
+    }
+    let stock = u64::from(net.fabric() == Fabric::Urma);
+    until(|| held() == (before.0 + stock, before.1)).await;
+
+    skip(limit).await;
+    let count = stalled.len() as u64;
+    until(|| hosts.server.stats().get(Counter::HandshakesRefused) == count).await;
+    assert_eq!(hosts.server.stats().get(Counter::RdmaConnections), 0);
+}
+
+#[test]
+fn a_client_that_stalls_after_its_last_message_is_a_stream_under_the_keepalive() {
+    Net::new(Kind::Verbs).run(async |net| {
+        let brief = Duration::from_millis(20);
+        let hosts =
+            net.hosts_with(|it| it.keepalive_interval(brief).keepalive_timeout(brief)).await;
+        let before = net.mock().counters().live_objects;
+        let _socket = say(&hosts, &overhear(net).await).await;
+        let (mut stream, _) = hosts.listener.accept().await.unwrap();
+        assert_eq!(stream.fabric(), Fabric::Verbs);
+        assert_eq!(stream.write(b"x").await.unwrap_err().kind(), ErrorKind::TimedOut);
+        until(|| net.mock().counters().live_objects == before).await;
     });
 }
 
@@ -154,7 +232,6 @@ impl Forger {
             (u64::from_be_bytes(theirs[1..9].try_into().unwrap()), theirs[16].into());
         let queue_pair =
             queue_pair.connect(&QueuePairDescriptor::from_bytes(&theirs[19..]).unwrap());
-        socket.write_all(&message(3, b"")).await.unwrap();
         let forger = Self { socket, queue_pair: queue_pair.unwrap(), pool, _queue, token, credits };
         (forger, hosts.listener.accept().await.unwrap().0)
     }

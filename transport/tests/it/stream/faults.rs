@@ -102,7 +102,8 @@ async fn a_failed_device_breaks_its_streams_and_tcp_takes_over(net: &Net) {
     let (mut client, _server) = hosts.connect_on(net.fabric()).await;
     net.mock().inject(Fault::device_fatal(CLIENT));
     assert!(client.write_all(&pattern(4 << 20, 0)).await.is_err());
-    hosts.connect_on(Fabric::Tcp).await;
+    // libfabric has no event for it, so only the first frame shows that the device is still dead.
+    hosts.connect_after((net.fabric() == Fabric::Efa).into(), Fabric::Tcp).await;
 }
 
 #[test]
@@ -142,10 +143,14 @@ async fn a_server_that_vanishes_is_cooled(net: &Net) {
         let (socket, _) = socket.accept().unwrap();
         socket.set_nonblocking(true).unwrap();
         let transport = Transport::new(config).unwrap();
-        Stream::upgrade_accepted(socket.try_into().unwrap(), &transport).await.unwrap()
+        let mut stream =
+            Stream::upgrade_accepted(socket.try_into().unwrap(), &transport).await.unwrap();
+        stream.read_u8().await.unwrap();
+        stream
     });
     let transport = Transport::new(net.config(CLIENT).cooldown(Duration::MAX)).unwrap();
     let mut client = Stream::connect(address, &transport).await.unwrap();
+    client.write_u8(0).await.unwrap();
     let mut orphan = server.await.unwrap();
     assert!(client.read(&mut [0]).await.is_err() && orphan.read(&mut [0]).await.is_err());
     assert_eq!(transport.stats().get(Counter::ControlFailures), 1);

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use rdma_mock::{Builder, Fault};
+use rdma_mock::{Builder, Fault, Status};
 use rdma_transport::{Config, Counter, Fabric, FallbackReason, Listener, Mode, Stream, Transport};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -13,7 +13,7 @@ use super::support::*;
 
 pub const MAGIC: &[u8] = b"\x89RDMA\r\n\0";
 
-on_every_fabric!(a_callers_socket_is_upgraded);
+on_every_fabric!(a_callers_socket_is_upgraded, a_server_may_drop_a_stream_at_once);
 
 fn on_verbs(test: impl AsyncFnOnce(&Net)) {
     Net::new(Kind::Verbs).run(test);
@@ -182,12 +182,12 @@ fn a_plain_server_is_dialled_again() {
 fn a_fabric_that_cannot_be_set_up_gives_way_to_the_next() {
     for host in [CLIENT, SERVER] {
         on_verbs(async |net| {
-            let hosts =
-                net.hosts_with(|config| config.fabrics([Fabric::Verbs, Fabric::Urma])).await;
+            let both = [Fabric::Verbs, Fabric::Urma];
+            let hosts = net.hosts_with(|it| it.fabrics(both).cooldown(Duration::ZERO)).await;
             net.mock().inject(Fault::fail_call("ibv_modify_qp").on_device(host).always());
             hosts.connect_on(Fabric::Urma).await;
             net.mock().inject(Fault::fail_call("urma_import_jetty").on_device(host).always());
-            let (client, _) = hosts.connect_on(Fabric::Tcp).await;
+            let (client, _) = hosts.connect_after((host == CLIENT).into(), Fabric::Tcp).await;
             assert_eq!(reason(&client), (FallbackReason::SetupFailed, host == SERVER));
             assert!(client.fallback().unwrap().to_string().contains("urma_import_jetty"));
             net.mock().heal();
@@ -201,10 +201,49 @@ fn hosts_that_the_fabric_does_not_join_use_tcp() {
     on_verbs(async |net| {
         let hosts = net.hosts_with(|config| config.ack_timeout(1).cooldown(Duration::MAX)).await;
         net.mock().inject(Fault::partition(CLIENT, SERVER));
-        assert_eq!(reason(&hosts.connect_on(Fabric::Tcp).await.0).0, FallbackReason::SetupFailed);
+        let (client, server) = hosts.connect_after(1, Fabric::Tcp).await;
+        let why = FallbackReason::SetupFailed;
+        assert_eq!([reason(&client), reason(&server)], [(why, false), (why, true)]);
         assert_eq!(reason(&hosts.connect_on(Fabric::Tcp).await.0).0, FallbackReason::CoolingDown);
         assert_eq!(hosts.client.stats().get(Counter::SetupFailures), 1);
     });
+}
+
+#[test]
+fn a_fabric_that_does_not_reach_the_server_gives_way_to_the_next() {
+    on_verbs(async |net| {
+        let hosts = net.hosts_with(|config| config.fabrics([Fabric::Verbs, Fabric::Efa])).await;
+        net.mock().inject(Fault::complete_send(Status::RetryExceeded).on_device(CLIENT));
+        hosts.connect_after(1, Fabric::Efa).await;
+        hosts.connect_on(Fabric::Verbs).await;
+    });
+}
+
+#[test]
+fn an_upgrade_that_the_fabric_fails_is_followed_by_one_on_tcp() {
+    for kind in MOCKS {
+        Net::new(kind).run(async |net| {
+            let fabrics = [net.fabric(), Fabric::Verbs, Fabric::Efa];
+            let hosts = net.hosts_with(|it| it.fabrics(fabrics).cooldown(Duration::MAX)).await;
+            net.mock().inject(Fault::complete_send(Status::RetryExceeded).on_device(CLIENT));
+            let upgrade = async || {
+                let socket = TcpStream::connect(hosts.listener.local_addr()).await.unwrap();
+                Stream::upgrade(socket, &hosts.client).await
+            };
+            assert_eq!(upgrade().await.unwrap_err().kind(), ErrorKind::ConnectionAborted);
+            assert_eq!(reason(&upgrade().await.unwrap()).0, FallbackReason::CoolingDown);
+        });
+    }
+}
+
+async fn a_server_may_drop_a_stream_at_once(net: &Net) {
+    let hosts = net.hosts().await;
+    let connect = Stream::connect(hosts.listener.local_addr(), &hosts.client);
+    let (client, ()) = tokio::join!(connect, async { drop(hosts.listener.accept().await) });
+    let mut client = client.unwrap();
+    assert_eq!((client.fabric(), client.read(&mut [0]).await.unwrap()), (net.fabric(), 0));
+    hosts.drained().await;
+    hosts.assert_no_failure();
 }
 
 #[test]

@@ -154,9 +154,18 @@ impl Hosts {
 
     /// Connects, and checks that bytes cross both ways on `fabric`.
     pub async fn connect_on(&self, fabric: Fabric) -> (Stream, Stream) {
+        self.connect_after(0, fabric).await
+    }
+
+    /// The same, where the client first strands as many streams on fabrics that it cannot use.
+    pub async fn connect_after(&self, stranded: usize, fabric: Fabric) -> (Stream, Stream) {
         let mut client = Stream::connect(self.listener.local_addr(), &self.client).await.unwrap();
         assert_eq!(client.fabric(), fabric, "{:?}", client.fallback());
         client.write_all(b"ping").await.unwrap();
+        for _ in 0..stranded {
+            let (mut broken, _) = self.listener.accept().await.unwrap();
+            assert!(broken.read(&mut [0]).await.is_err());
+        }
         let (mut server, address) = self.listener.accept().await.unwrap();
         assert_eq!((address, server.fabric()), (client.local_addr(), fabric));
         assert_eq!(&server.read_u32().await.unwrap().to_be_bytes(), b"ping");
