@@ -43,7 +43,8 @@ mod transport;
 
 pub use config::{Config, ConfigError};
 pub use fabric::{Fabric, Fallback, FallbackReason};
-pub use policy::{Failure, Mode, Policy, Ticket, Verdict};
+use policy::{Failure, Ticket, Verdict};
+pub use policy::{Mode, Policy};
 pub use stats::{Class, Counter, Counters, Latencies, Latency, Stage, Stats};
 pub use stream::{Listener, Stream};
 pub use transport::Transport;

@@ -85,7 +85,7 @@ impl Transport {
         match verdict {
             Verdict::Repeated => return,
             Verdict::Stale => self.stats().count(Counter::StaleReports),
-            Verdict::Noted | Verdict::Cooled => self.stats().count(failure.into()),
+            Verdict::Noted | Verdict::Cooled => self.stats().count(Counter::of_failure(failure)),
         }
         self.stats().add(Counter::Cooldowns, (verdict == Verdict::Cooled).into());
         tracing::warn!(?failure, ?verdict, %cause, "an RDMA connection failed");

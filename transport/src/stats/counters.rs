@@ -52,19 +52,19 @@ counters! {
     QueueWaits = "queue_waits",
     /// Messages that belonged to no open connection, and were dropped.
     StrayMessages = "stray_messages",
-    /// Connections broken by [`Failure::Completion`].
+    /// Connections broken by a request that completed with an error.
     CompletionFailures = "completion_failures",
-    /// Connections broken by [`Failure::Access`].
+    /// Connections broken by a device's refusal of a key, a range or a right.
     AccessErrors = "access_errors",
-    /// Connections broken by [`Failure::Queue`].
+    /// Connections broken by the failure of a queue or of its device.
     QueueFailures = "queue_failures",
-    /// Connections broken by [`Failure::Post`].
+    /// Connections broken by a device's refusal to take a request.
     PostFailures = "post_failures",
-    /// Connections broken by [`Failure::Control`].
+    /// Connections broken by a control socket that ended without an orderly close.
     ControlFailures = "control_failures",
-    /// Connections broken by [`Failure::Keepalive`].
+    /// Connections broken by a peer that stopped answering.
     KeepaliveFailures = "keepalive_failures",
-    /// Connections broken by [`Failure::Protocol`].
+    /// Connections broken by a peer that broke the protocol.
     ProtocolViolations = "protocol_violations",
     /// Failures that were ignored, because the mode had changed since their connection was made.
     StaleReports = "stale_reports",
@@ -84,8 +84,8 @@ counters! {
     Fences = "fences",
 }
 
-impl From<Failure> for Counter {
-    fn from(failure: Failure) -> Self {
+impl Counter {
+    pub(crate) fn of_failure(failure: Failure) -> Self {
         match failure {
             Failure::Completion => Self::CompletionFailures,
             Failure::Access => Self::AccessErrors,

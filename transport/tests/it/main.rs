@@ -3,7 +3,7 @@
 mod config;
 mod descriptors;
 mod heap;
-mod policy;
+mod markers;
 mod stats;
 mod stream;
 mod transfer;

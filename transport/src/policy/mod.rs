@@ -1,5 +1,8 @@
 //! When to use RDMA, and when to keep off it. There is no I/O here, and no clock: callers give the time.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::net::SocketAddr;
@@ -45,8 +48,7 @@ impl FromStr for Mode {
 
 /// What broke an established connection. A full queue is back-pressure, so it is not here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Failure {
+pub(crate) enum Failure {
     /// A request completed with an error.
     Completion,
     /// A device refused a key, a range or a right.
@@ -75,8 +77,7 @@ impl Failure {
 
 /// What came of [reporting](Policy::report) a failure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Verdict {
+pub(crate) enum Verdict {
     /// The peer is now cooling down.
     Cooled,
     /// It counts, but the mode has no cooldown or the peer was the one who dialled.
@@ -89,7 +90,7 @@ pub enum Verdict {
 
 /// One connection's permission to try RDMA, and its right to report one failure.
 #[derive(Debug)]
-pub struct Ticket {
+pub(crate) struct Ticket {
     /// `None` on a connection that the peer dialled: its address is not one that anybody dials.
     peer: Option<SocketAddr>,
     mode: Mode,
@@ -106,16 +107,16 @@ impl Ticket {
 
 /// The mode, and the peers that are cooling down. Clones share them, across fabrics and transports.
 ///
-/// ```
-/// use std::time::{Duration, Instant};
-/// use rdma_transport::{Policy, Verdict};
+/// It remembers at most 4,096 peers, and forgets the oldest failure first.
 ///
-/// let (policy, peer, now) = (Policy::default(), "192.0.2.1:80".parse()?, Instant::now());
-/// let ticket = policy.dial(peer, now).unwrap();
-/// assert_eq!(policy.report(&ticket, now), Verdict::Cooled);
-/// assert!(policy.dial(peer, now).is_err());
-/// assert!(policy.dial(peer, now + Duration::from_secs(5)).is_ok());
-/// # Ok::<(), std::net::AddrParseError>(())
+/// ```
+/// use rdma_transport::{Config, Mode, Policy, Transport};
+///
+/// let policy = Policy::new(Mode::Auto);
+/// let transport = Transport::with_policy(Config::new(), policy.clone())?;
+/// policy.set_mode(Mode::TcpOnly);
+/// assert_eq!(transport.policy().mode(), Mode::TcpOnly);
+/// # Ok::<(), rdma_transport::ConfigError>(())
 /// ```
 #[derive(Clone)]
 pub struct Policy(Arc<Mutex<State>>);
@@ -160,12 +161,12 @@ impl State {
 
 impl Policy {
     /// How long a peer cools down unless [`set_cooldown`](Self::set_cooldown) says otherwise.
-    pub const DEFAULT_COOLDOWN: Duration = Duration::from_secs(5);
+    pub(crate) const DEFAULT_COOLDOWN: Duration = Duration::from_secs(5);
 
     /// The most peers that are remembered. Beyond it, the one that failed longest ago is forgotten.
-    pub const MAX_PEERS: usize = 4096;
+    const MAX_PEERS: usize = 4096;
 
-    /// A policy with no peer cooling down.
+    /// A policy with no peer cooling down, and a cooldown of 5 s.
     pub fn new(mode: Mode) -> Self {
         let (cooldown, failed) = (Self::DEFAULT_COOLDOWN, HashMap::new());
         Self(Arc::new(Mutex::new(State { mode, cooldown, generation: 0, failed })))
@@ -202,7 +203,7 @@ impl Policy {
     }
 
     /// Decides about a new connection to `peer`: a ticket for RDMA, or the reason to use TCP.
-    pub fn dial(&self, peer: SocketAddr, now: Instant) -> Result<Ticket, FallbackReason> {
+    pub(crate) fn dial(&self, peer: SocketAddr, now: Instant) -> Result<Ticket, FallbackReason> {
         let (state, peer) = (lock(&self.0), canonical(peer));
         match state.cooldown_left(peer, now) {
             Some(_) => Err(FallbackReason::CoolingDown),
@@ -212,12 +213,12 @@ impl Policy {
 
     /// Decides about a connection that a peer dialled. Its failure cools nobody here: the dialling
     /// end sees that failure too, and one client must not put its whole host on TCP.
-    pub fn accept(&self) -> Result<Ticket, FallbackReason> {
+    pub(crate) fn accept(&self) -> Result<Ticket, FallbackReason> {
         lock(&self.0).ticket(None)
     }
 
     /// Reports that the connection with `ticket` has failed.
-    pub fn report(&self, ticket: &Ticket, now: Instant) -> Verdict {
+    pub(crate) fn report(&self, ticket: &Ticket, now: Instant) -> Verdict {
         if ticket.is_spent.swap(true, Ordering::Relaxed) {
             return Verdict::Repeated;
         }

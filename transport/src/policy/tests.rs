@@ -1,9 +1,6 @@
 //! The recovery policy, on made-up time.
 
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
-
-use rdma_transport::{FallbackReason, Mode, Policy, Verdict};
+use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 

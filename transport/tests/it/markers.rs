@@ -1,0 +1,12 @@
+//! The traits that a private field could take away from a public type.
+
+use rdma_transport::transfer::*;
+use rdma_transport::{Config, ConfigError, Fallback, Listener, Policy, Stats, Stream, Transport};
+
+const fn shareable<T: Send + Sync + Unpin + std::fmt::Debug + 'static>() {}
+
+const _: () = {
+    shareable::<(Config, ConfigError, Fallback, Listener, Policy, Stats, Stream, Transport)>();
+    shareable::<(Engine, EngineBuilder, Arena, Region, Releasing, Segment, Lease)>();
+    shareable::<(RemoteSegment, Request, Batch, Transfer, Report, Notification, PeerStatus)>();
+};
