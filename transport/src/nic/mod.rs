@@ -9,6 +9,8 @@ pub(crate) mod urma;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
 
+use std::time::Duration;
+
 use verbs_core::{Error, ErrorKind, Result};
 
 use crate::Config;
@@ -68,4 +70,10 @@ fn open_up_to<N: Nic>(most: usize, config: &Config) -> Result<Vec<N>> {
         };
         Error::new(ErrorKind::NoDevice, "open", cause)
     }))
+}
+
+/// How much longer a driver spins for `bytes`. A long message takes longer than the usual spin lasts, so
+/// a flow of them would have it sleep and wake for each. This keeps it awake from half a gigabyte a second.
+pub(crate) fn spin_for(bytes: u64) -> Duration {
+    Duration::from_nanos(bytes.saturating_mul(2))
 }

@@ -197,7 +197,10 @@ impl Job {
 
     /// Notes that a path is done with a request that `Task::begin` gave it, or never can be.
     pub fn settle(&self, withheld: Option<Error>) {
-        let mut progress = lock(&self.progress);
+        self.settle_in(lock(&self.progress), withheld);
+    }
+
+    fn settle_in(&self, mut progress: MutexGuard<'_, Progress>, withheld: Option<Error>) {
         progress.running -= 1;
         progress.withheld = progress.withheld.take().or(withheld);
         let is_awaited = progress.running == 0 && self.is_over();
@@ -247,18 +250,32 @@ impl Task {
         self.record(|| outcome);
     }
 
+    /// [`Job::settle`] and [`end`](Self::end), under one lock.
+    pub fn settle_and_end(mut self, outcome: Result<()>) {
+        self.has_ended = true;
+        let mut progress = lock(&self.job.progress);
+        if self.job.is_over() {
+            return self.job.settle_in(progress, None);
+        }
+        progress.running -= 1;
+        self.write_status(progress, outcome);
+    }
+
     fn record(&mut self, outcome: impl FnOnce() -> Result<()>) {
         if std::mem::replace(&mut self.has_ended, true) {
             return;
         }
-        let mut progress = lock(&self.job.progress);
+        let progress = lock(&self.job.progress);
         if !self.job.is_over() {
-            let outcome = outcome();
-            progress.bytes_done += if outcome.is_ok() { self.len } else { 0 };
-            progress.statuses[self.index] = Some(outcome);
-            progress.open -= 1;
-            self.job.advance(progress);
+            self.write_status(progress, outcome());
         }
+    }
+
+    fn write_status(&self, mut progress: MutexGuard<'_, Progress>, outcome: Result<()>) {
+        progress.bytes_done += if outcome.is_ok() { self.len } else { 0 };
+        progress.statuses[self.index] = Some(outcome);
+        progress.open -= 1;
+        self.job.advance(progress);
     }
 }
 

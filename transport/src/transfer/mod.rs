@@ -39,6 +39,7 @@ mod rail;
 mod remote;
 mod request;
 mod route;
+mod running;
 mod segment;
 mod session;
 mod status;

@@ -93,8 +93,9 @@ impl Path {
             return Err(session.reject(wrong_reply()));
         };
         let link = link.insert(unblock(move || connect(&descriptor)).await?);
-        let (local, key) = (core.probe.slice(64..72)?, Some(probe.into()));
-        link.probe(Chunk { is_put: false, local, grant: 0, offset: 0, key }).await
+        let (first, rest, key) = (core.probe.slice(64..72)?, Vec::new(), Some(probe.into()));
+        link.probe(Chunk { is_put: false, len: first.len, first, rest, grant: 0, offset: 0, key })
+            .await
     }
 
     /// Has the target close its end, and weighs what both NICs say of themselves.
@@ -150,15 +151,16 @@ async fn conclude(
 ) -> Vec<Task> {
     let mut tasks = Vec::new();
     for running in std::mem::take(&mut work.interrupted) {
+        let Some(permit) = running.permit() else { continue };
         if running.is_doubtful && !is_sealed {
-            running.binding.loan.doubt();
+            permit.binding.loan.doubt();
         }
         let mut error = withheld.clone().or_else(|| session.breakage());
         if let (None, Some(own)) =
             (&error, running.setback.as_ref().filter(|it| is_requests_fault(it)))
         {
             // The target may have changed its keys.
-            error = match running.binding.refresh(&running.map).await {
+            error = match permit.binding.refresh(&permit.map).await {
                 Ok(has_changed) => (!has_changed).then(|| own.clone()),
                 Err(error) => Some(error),
             };

@@ -1,4 +1,4 @@
-//! Keeping a path full: splitting requests into chunks, posting them, and reaping them in order.
+//! Keeping a path full: posting the chunks of its requests, and reaping them in order.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -7,16 +7,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
+use std::vec;
 
 use tokio::sync::mpsc;
 
-use super::gate::Pass;
 use super::job::Task;
 use super::offer::withdrawn;
-use super::rail::{Chunk, Post, Setback};
+use super::rail::{Capacity, Chunk, Post, Setback};
 use super::remote::retry;
-use super::session::{Binding, Map, Session};
-use super::{Blame, Error, ErrorKind, Region, Request, Result};
+use super::running::{Permit, Running};
+use super::session::Session;
+use super::{Blame, Error, ErrorKind, Result};
+use crate::nic::spin_for;
 use crate::{Class, Counter, Fabric, Stage};
 
 /// No more is posted while this many bytes are in flight on a path.
@@ -46,7 +48,7 @@ pub(super) struct Halt {
 
 /// Where requests are handed to a path.
 pub(super) struct Intake {
-    tasks: mpsc::UnboundedSender<Task>,
+    tasks: mpsc::UnboundedSender<Vec<Task>>,
     load: Arc<AtomicU64>,
 }
 
@@ -57,95 +59,12 @@ impl Intake {
     }
 
     /// The path outlives its intake, except in a shutdown, which fails the request.
-    pub fn give(&self, task: Task) {
-        self.load.fetch_add(task.len, Ordering::Relaxed);
-        drop(self.tasks.send(task));
-    }
-}
-
-/// A request that a path has begun.
-pub(super) struct Running {
-    /// Until it is dropped, the device may have the request's memory.
-    claim: Claim,
-    pub binding: Arc<Binding>,
-    pub map: Arc<Map>,
-    /// The region that is next, and the offsets in it and in the segment.
-    cursor: (usize, usize, u64),
-    is_posting: bool,
-    flights: usize,
-    /// Its own failure, which trying again would not mend.
-    error: Option<Error>,
-    /// The first failure of one of its chunks that took the path down.
-    pub setback: Option<Error>,
-    /// One of its writes ended without an answer from the target, and so may land later.
-    pub is_doubtful: bool,
-}
-
-/// Dropping it unreleased, as a shutdown may, withholds the memory from the caller.
-struct Claim {
-    request: Option<(Request, Pass)>,
-    task: Option<Task>,
-}
-
-impl Claim {
-    fn release(&mut self, withheld: Option<Error>) -> Option<Task> {
-        self.request = None;
-        self.task.take().inspect(|task| task.job.settle(withheld))
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if self.task.is_some() {
-            self.release(Some(super::shut_down()));
-        }
-    }
-}
-
-impl Running {
-    /// Says that the device is done with it, or never can be.
-    pub fn release(mut self, withheld: Option<Error>) -> Option<Task> {
-        self.claim.release(withheld)
-    }
-
-    fn is_put(&self) -> bool {
-        self.claim.request.as_ref().is_some_and(|(request, _)| request.is_put)
-    }
-
-    fn fail(&mut self, error: Error) {
-        self.is_posting = false;
-        self.error.get_or_insert(error);
-    }
-
-    /// Stops posting if its batch is over or its segment recalled.
-    fn check(&mut self) {
-        let is_over = self.claim.task.as_ref().is_none_or(|task| task.job.is_over());
-        if self.is_posting && (is_over || self.binding.loan.is_recalled()) {
-            self.fail(withdrawn());
-        }
-    }
-
-    /// The next chunk, which moving the cursor by its length consumes.
-    fn peek(&mut self, fabric: Fabric, nic: usize, limit: usize) -> Result<Chunk> {
-        let (request, _) = self.claim.request.as_ref().ok_or_else(withdrawn)?;
-        let (index, within, position) = &mut self.cursor;
-        while *within == request.regions()[*index].len {
-            (*index, *within) = (*index + 1, 0);
-        }
-        let Region { store, offset, len } = &request.regions()[*index];
-        let offset = offset + *within;
-        let (key, remote, room) = self.map.locate(fabric, nic, *position)?;
-        let len = (len - *within).min(limit).min(store.contiguous(fabric, offset));
-        let local = Region { store: store.clone(), offset, len: room.min(len as u64) as usize };
-        Ok(Chunk { is_put: request.is_put, local, grant: self.binding.grant, offset: remote, key })
-    }
-
-    fn advance(&mut self, len: usize) {
-        let (_, within, position) = &mut self.cursor;
-        (*within, *position) = (*within + len, *position + len as u64);
-        let Claim { request: Some((request, _)), task: Some(task) } = &self.claim else { return };
-        self.is_posting &= *position < request.offset + task.len;
-        self.flights += 1;
+    pub fn give(&self, tasks: Vec<Task>) {
+        self.load.fetch_add(
+            tasks.iter().fold(0, |sum, task| task.len.wrapping_add(sum)),
+            Ordering::Relaxed,
+        );
+        drop(self.tasks.send(tasks));
     }
 }
 
@@ -154,7 +73,9 @@ pub(super) struct Work {
     session: Arc<Session>,
     /// The target NIC's place among those of its fabric.
     nic: usize,
-    tasks: mpsc::UnboundedReceiver<Task>,
+    tasks: mpsc::UnboundedReceiver<Vec<Task>>,
+    /// What is left of the last that came.
+    queued: vec::IntoIter<Task>,
     load: Arc<AtomicU64>,
     /// In the order of their chunks. Only the last may still be posting.
     running: VecDeque<Running>,
@@ -172,35 +93,34 @@ impl Work {
     pub fn new(session: &Arc<Session>, nic: usize) -> (Self, Intake) {
         let ((sender, tasks), load) = (mpsc::unbounded_channel(), Arc::<AtomicU64>::default());
         let intake = Intake { tasks: sender, load: load.clone() };
-        let (running, interrupted) = Default::default();
-        (Self { session: session.clone(), nic, tasks, load, running, interrupted }, intake)
+        let (queued, running, interrupted) = Default::default();
+        (Self { session: session.clone(), nic, tasks, queued, load, running, interrupted }, intake)
     }
 
     /// The requests that it has not begun. Its intake must have been dropped.
     pub fn take_queued(&mut self) -> Vec<Task> {
-        std::iter::from_fn(|| self.tasks.try_recv().ok()).collect()
+        let later = std::iter::from_fn(|| self.tasks.try_recv().ok()).flatten();
+        self.queued.by_ref().chain(later).collect()
+    }
+
+    fn permit(&self, task: &Task) -> Option<Arc<Permit>> {
+        if let Some(last) = self.running.back()
+            && last.task().is_some_and(|last| Arc::ptr_eq(&last.job, &task.job))
+            && let Some(permit) = last.permit().filter(|it| task.job.handle.can_use(&it.binding))
+        {
+            return Some(permit.clone());
+        }
+        Permit::new(task.job.handle.binding().filter(|it| Arc::ptr_eq(&it.session, &self.session))?)
     }
 
     fn begin(&mut self, task: Task) {
-        let binding =
-            task.job.handle.binding().filter(|it| Arc::ptr_eq(&it.session, &self.session));
-        let entered = binding.and_then(|binding| Some((binding.loan.gate.enter()?, binding)));
-        let Some((request, (pass, binding))) = entered.and_then(|it| Some((task.begin()?, it)))
-        else {
-            self.load.fetch_sub(task.len, Ordering::Relaxed);
-            return retry([task], &withdrawn());
-        };
-        self.running.push_back(Running {
-            cursor: (0, 0, request.offset),
-            claim: Claim { request: Some((request, pass)), task: Some(task) },
-            map: binding.map(),
-            binding,
-            is_posting: true,
-            flights: 0,
-            error: None,
-            setback: None,
-            is_doubtful: false,
-        });
+        match self.permit(&task).and_then(|permit| Some((task.begin()?, permit))) {
+            Some((request, permit)) => self.running.push_back(Running::new(task, request, permit)),
+            None => {
+                self.load.fetch_sub(task.len, Ordering::Relaxed);
+                retry([task], &withdrawn());
+            }
+        }
     }
 
     /// The request that is being posted, unless it has just been stopped.
@@ -210,33 +130,43 @@ impl Work {
         last.is_posting.then_some(last)
     }
 
-    fn next_chunk(&mut self, cx: &mut Context<'_>, fabric: Fabric, limit: usize) -> Option<Chunk> {
+    fn next_chunk(
+        &mut self,
+        cx: &mut Context<'_>,
+        fabric: Fabric,
+        capacity: Capacity,
+    ) -> Option<Chunk> {
         let nic = self.nic;
         loop {
             if let Some(current) = self.current() {
-                match current.peek(fabric, nic, limit) {
+                match current.peek(fabric, nic, capacity) {
                     Ok(chunk) => return Some(chunk),
                     Err(error) => current.fail(error),
                 }
             }
             self.retire();
-            let Poll::Ready(Some(task)) = self.tasks.poll_recv(cx) else { return None };
-            self.begin(task);
+            match self.queued.next() {
+                Some(task) => self.begin(task),
+                None => {
+                    let Poll::Ready(Some(tasks)) = self.tasks.poll_recv(cx) else { return None };
+                    self.queued = tasks.into_iter();
+                }
+            }
         }
     }
 
     /// Ends the oldest requests, as far as they have nothing left to post or to wait for.
     fn retire(&mut self) {
-        while self.running.front().is_some_and(|first| !first.is_posting && first.flights == 0) {
-            let Some(mut first) = self.running.pop_front() else { return };
+        while let Some(first) = self.running.front_mut()
+            && !first.is_posting
+            && first.flights == 0
+        {
             if first.setback.is_some() {
-                self.interrupted.push(first);
-                continue;
-            }
-            let outcome = first.error.take().map_or(Ok(()), Err);
-            if let Some(task) = first.release(None) {
-                self.load.fetch_sub(task.len, Ordering::Relaxed);
-                task.end(outcome);
+                self.interrupted.extend(self.running.pop_front());
+            } else {
+                self.load.fetch_sub(first.task().map_or(0, |task| task.len), Ordering::Relaxed);
+                first.end();
+                self.running.pop_front();
             }
         }
     }
@@ -264,7 +194,7 @@ impl Work {
                 let stats = self.session.core.stats();
                 stats.add(counter, chunk.len as u64);
                 if chunk.started.is_some() {
-                    let label = owner.claim.task.as_ref().and_then(|task| task.job.label);
+                    let label = owner.task().and_then(|task| task.job.label);
                     stats.finish(
                         Stage::PostToCompletion,
                         Class::of(label, chunk.len),
@@ -312,11 +242,12 @@ pub(super) async fn pump<P: Post>(
     stop: impl Future<Output = Stop>,
 ) -> Halt {
     let core = work.session.core.clone();
-    let limit = link.max_len().clamp(1, core.settings.max_chunk_size);
+    let mut capacity = link.capacity();
+    capacity.len = capacity.len.clamp(1, core.settings.max_chunk_size);
     let (mut flights, mut bytes) = (VecDeque::<InFlight<_>>::new(), 0);
     let (mut posting, mut posting_len) = (pin!(None), 0);
     let (mut stop, mut tick) = (pin!(stop), pin!(tokio::time::sleep(TICK)));
-    let (mut halt, mut has_moved, mut moved_at) = (Halting::default(), true, Instant::now());
+    let (mut halt, mut has_moved, mut stalled) = (Halting::default(), true, Duration::ZERO);
 
     let stop = poll_fn(|cx| {
         if halt.stop.is_none()
@@ -324,12 +255,13 @@ pub(super) async fn pump<P: Post>(
         {
             halt.begin(stop);
         }
+        let mut is_flowing = false;
         loop {
             while let Some(oldest) = flights.front_mut()
                 && let Poll::Ready(outcome) = Future::poll(Pin::new(&mut oldest.future), cx)
                 && let Some(oldest) = flights.pop_front()
             {
-                (bytes, has_moved) = (bytes - oldest.len, true);
+                (bytes, has_moved, is_flowing) = (bytes - oldest.len, true, true);
                 work.land(P::FABRIC, oldest, outcome, &mut halt);
             }
             let before = flights.len();
@@ -338,8 +270,8 @@ pub(super) async fn pump<P: Post>(
                     // An abandoned posting holds memory, so it goes before its request can end.
                     posting.set(None);
                     has_moved |= flights.is_empty();
-                    let Some(chunk) = work.next_chunk(cx, P::FABRIC, limit) else { break };
-                    posting_len = chunk.local.len;
+                    let Some(chunk) = work.next_chunk(cx, P::FABRIC, capacity) else { break };
+                    posting_len = chunk.len;
                     posting.set(Some(link.post(chunk)));
                 }
                 let Some(Poll::Ready(posted)) = posting.as_mut().as_pin_mut().map(|it| it.poll(cx))
@@ -351,7 +283,7 @@ pub(super) async fn pump<P: Post>(
                 match posted {
                     Ok(future) => {
                         owner.advance(posting_len);
-                        bytes += posting_len;
+                        (bytes, is_flowing) = (bytes + posting_len, true);
                         flights.push_back(InFlight {
                             future,
                             len: posting_len,
@@ -367,14 +299,18 @@ pub(super) async fn pump<P: Post>(
             }
         }
         if !flights.is_empty() || posting.is_some() {
+            if is_flowing {
+                link.spin_longer(spin_for(bytes as u64));
+            }
             while tick.as_mut().poll(cx).is_ready() {
-                let now = Instant::now();
-                moved_at = if std::mem::take(&mut has_moved) { now } else { moved_at };
-                if now - moved_at > core.config().keepalive_timeout {
+                // Ticks are counted, so a time in which this thread did not run is not the path's fault.
+                stalled =
+                    if std::mem::take(&mut has_moved) { Duration::ZERO } else { stalled + TICK };
+                if stalled > core.config().keepalive_timeout {
                     let error = Error::new(ErrorKind::TimedOut, "transfer", "the path has stalled");
                     halt.begin(Stop::Failed(error));
                 }
-                tick.as_mut().reset((now + TICK).into());
+                tick.as_mut().reset((Instant::now() + TICK).into());
             }
         }
         match &halt.stop {

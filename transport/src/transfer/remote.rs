@@ -172,7 +172,11 @@ impl Handle {
     /// Its binding, if that still takes requests.
     pub fn binding(&self) -> Option<Arc<Binding>> {
         let binding = lock(&self.binding);
-        (binding.is_open() && !self.is_removed.load(Ordering::Relaxed)).then(|| binding.clone())
+        self.can_use(&binding).then(|| binding.clone())
+    }
+
+    pub fn can_use(&self, binding: &Binding) -> bool {
+        binding.is_open() && !self.is_removed.load(Ordering::Relaxed)
     }
 
     async fn rebind(&self) -> Result<Arc<Binding>> {

@@ -28,6 +28,22 @@ struct Pair {
     requests: u64,
 }
 
+impl Pair {
+    fn give(&mut self, tasks: Vec<Task>) {
+        if let (Some(Live { intake: Some(intake), .. }), false) = (&self.live, tasks.is_empty()) {
+            self.requests += tasks.len() as u64;
+            intake.give(tasks);
+        }
+    }
+}
+
+/// What a path is about to be given.
+#[derive(Default)]
+struct Share {
+    tasks: Vec<Task>,
+    bytes: u64,
+}
+
 struct Live {
     id: u32,
     stop: Option<oneshot::Sender<Stop>>,
@@ -146,22 +162,33 @@ impl Route {
         if self.is_closed {
             return tasks;
         }
-        for task in tasks {
-            if let Some(index) = self.choose(session, &task) {
-                let pair = &mut self.pairs[index];
-                pair.requests += 1;
-                if let Some(Live { intake: Some(intake), .. }) = &pair.live {
-                    intake.give(task);
-                }
-            } else if self.fallback.is_none() {
-                self.waiting.push(task);
-            } else if let Some(error) = self.refusal() {
-                task.end(Err(error));
-            } else if let Some(intake) = self.tcp(session) {
-                intake.give(task);
-            }
+        if self.intakes().next().is_some() {
+            self.spread(session, tasks);
+        } else if self.fallback.is_none() {
+            self.waiting.extend(tasks);
+        } else if let Some(error) = self.refusal() {
+            tasks.into_iter().for_each(|task| task.end(Err(error.clone())));
+        } else if !tasks.is_empty()
+            && let Some(intake) = self.tcp(session)
+        {
+            intake.give(tasks);
         }
         Vec::new()
+    }
+
+    /// Divides requests among the paths that are ready. Each path gets its share at once.
+    fn spread(&mut self, session: &Session, tasks: Vec<Task>) {
+        if let [only] = &mut self.pairs[..] {
+            return only.give(tasks);
+        }
+        let mut shares: Vec<_> = self.pairs.iter().map(|_| Share::default()).collect();
+        for task in tasks {
+            if let Some(index) = self.choose(session, &task, &shares) {
+                shares[index].bytes = shares[index].bytes.saturating_add(task.len);
+                shares[index].tasks.push(task);
+            }
+        }
+        self.pairs.iter_mut().zip(shares).for_each(|(pair, share)| pair.give(share.tasks));
     }
 
     /// Why nothing may carry requests, if that is so.
@@ -173,14 +200,15 @@ impl Route {
     }
 
     /// The nearest path, and among those the least loaded, and among those the next in turn.
-    fn choose(&mut self, session: &Session, task: &Task) -> Option<usize> {
+    fn choose(&mut self, session: &Session, task: &Task, shares: &[Share]) -> Option<usize> {
         let is_far =
             |nic: &NicInfo, memory: Option<u32>| nic.node.zip(memory).is_some_and(|(a, b)| a != b);
         let count = self.pairs.len();
         let in_turn = (self.turn..count).chain(0..self.turn);
         let ranked = in_turn.filter_map(|index| {
             let pair = &self.pairs[index];
-            let load = pair.live.as_ref()?.intake.as_ref()?.load();
+            let load =
+                pair.live.as_ref()?.intake.as_ref()?.load().saturating_add(shares[index].bytes);
             let (local, remote) = (&session.core.fleet.nics[pair.local], usize::from(pair.remote));
             let distance = u8::from(is_far(&local.info, task.node))
                 + u8::from(is_far(&session.peer_nics[remote], task.job.handle.node));

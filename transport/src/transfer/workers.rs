@@ -2,11 +2,16 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::watch;
 
 use super::{Result, io_error, shut_down};
+
+/// How long a thread for blocking calls waits for another. They come in bursts, and each thread keeps a
+/// stack and an arena of the allocator's.
+const HELPER_LINGER: Duration = Duration::from_millis(250);
 
 /// Each thread has a runtime to itself, so a NIC's tasks stay on one core and are never stolen.
 pub(super) struct Workers {
@@ -26,7 +31,11 @@ impl Workers {
         let mut threads = Threads { stop: watch::Sender::new(false), threads: Vec::new() };
         let mut handles = Vec::new();
         for index in 0..count {
-            let runtime = Builder::new_current_thread().enable_all().build();
+            let runtime = Builder::new_current_thread()
+                .enable_all()
+                .thread_keep_alive(HELPER_LINGER)
+                .thread_name("transfer-helper")
+                .build();
             let runtime = runtime.map_err(|error| io_error("bind", &error))?;
             handles.push(runtime.handle().clone());
             let mut stop = threads.stop.subscribe();

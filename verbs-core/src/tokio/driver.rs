@@ -5,6 +5,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
@@ -79,6 +80,11 @@ impl<Q: Pollable> Driver<Q> {
     /// dropped. Fails with [`ErrorKind::Busy`] if that connection has an inbox or is attached.
     pub fn inbox(&self, sender: ConnectionId) -> Result<Inbox<Q>> {
         Inbox::open(self, sender)
+    }
+
+    /// As [`AsyncCompletionQueue::spin_longer`], for a caller whose long requests are under way.
+    pub fn spin_longer(&self, time: Duration) {
+        lock(&self.0.engine).queue.spin_longer(time);
     }
 
     /// Why it has stopped, if it has.

@@ -1,6 +1,7 @@
 //! Finding the arena that holds an address.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use verbs_core::provider::lock;
@@ -13,6 +14,8 @@ use crate::transfer::{Access, ForeignMemory, Memory, Refused, Result};
 pub(in crate::transfer) struct Registry {
     /// Arenas may overlap, and even start together.
     by_address: Mutex<BTreeMap<usize, Vec<Known>>>,
+    /// The length of the longest that there has been, which bounds a search.
+    longest: AtomicUsize,
     /// Held from a failed look-up until its registration is known.
     registering: Mutex<()>,
 }
@@ -27,7 +30,8 @@ struct Known {
 impl Registry {
     pub fn find(&self, address: usize, len: usize, access: Access) -> Option<Region> {
         let known = lock(&self.by_address);
-        let mut candidates = known.range(..=address).rev();
+        let lowest = address.saturating_sub(self.longest.load(Ordering::Relaxed));
+        let mut candidates = known.range(lowest..=address).rev();
         candidates.find_map(|(start, arenas)| {
             let range = address - start..(address - start).checked_add(len)?;
             let fits = |known: &&Known| range.end <= known.len && known.access.contains(access);
@@ -45,6 +49,7 @@ impl Registry {
     ) -> Result<Region, Refused<M>> {
         let store = Store::register(fleet, memory, access)?;
         let mut known = lock(&self.by_address);
+        self.longest.fetch_max(store.whole.len(), Ordering::Relaxed);
         // Sweeping only when the table doubles keeps registration linear.
         if known.len().is_power_of_two() {
             known.retain(|_, arenas| arenas.iter().any(|known| known.store.strong_count() > 0));

@@ -4,7 +4,7 @@
 //! Its paths are then told, and connect to its successor.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use efa::tokio::{AsyncEndpoint, Driver};
 use efa::{AddressVector, CompletionQueue, Endpoint, EndpointDescriptor, Peer, RegionDescriptor};
@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedRwLockReadGuard, RwLock, watch};
 use verbs_core::Domain;
 
-use super::{Chunk, Connect, Flight, Host, Post, Rail, Setback, flight, replaced};
+use super::{Capacity, Chunk, Connect, Flight, Host, Post, Rail, Setback, flight, replaced};
 use crate::nic::efa::EfaNic;
 use crate::transfer::memory::Part;
 use crate::transfer::wire::{Ending, NicInfo};
@@ -120,8 +120,12 @@ impl Rail for EfaRail {
             let held = shared.endpoint.clone().try_read_owned().map_err(|_| replaced())?;
             let endpoint =
                 OwnedRwLockReadGuard::try_map(held, Option::as_ref).map_err(|_| replaced())?;
-            let max_len = endpoint.with(|endpoint| endpoint.attributes().max_rma_size);
-            Ok(Box::new(EfaLink { endpoint, peer, max_len, shared, rail: self }))
+            let (len, pieces) = endpoint.with(|endpoint| {
+                let limits = endpoint.attributes();
+                (limits.max_rma_size, limits.max_rma_sge as usize)
+            });
+            let capacity = Capacity { len, put_pieces: pieces, get_pieces: pieces };
+            Ok(Box::new(EfaLink { endpoint, peer, capacity, shared, rail: self }))
         });
         Ok((ours, connect))
     }
@@ -176,7 +180,7 @@ impl Host for EfaHost {
 struct EfaLink {
     endpoint: OwnedRwLockReadGuard<Option<AsyncEndpoint>, AsyncEndpoint>,
     peer: Peer,
-    max_len: usize,
+    capacity: Capacity,
     shared: Arc<Shared>,
     rail: Arc<EfaRail>,
 }
@@ -184,8 +188,8 @@ struct EfaLink {
 impl Post for EfaLink {
     const FABRIC: Fabric = Fabric::Efa;
 
-    fn max_len(&self) -> usize {
-        self.max_len
+    fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
     async fn post(&self, chunk: Chunk) -> Result<impl Flight, Setback> {
@@ -195,6 +199,10 @@ impl Post for EfaLink {
             (true, remote) => self.endpoint.post_write(&self.peer, local, remote).await,
             (false, remote) => self.endpoint.post_read(&self.peer, local, remote).await,
         })
+    }
+
+    fn spin_longer(&self, time: Duration) {
+        self.endpoint.driver().spin_longer(time);
     }
 
     async fn lost(&self) {

@@ -13,11 +13,11 @@ use std::future::poll_fn;
 use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(super) use fleet::Fleet;
 pub(super) use tcp::TcpLink;
-use verbs_core::{Domain, MemoryRange};
+use verbs_core::{Domain, Payload};
 
 use super::memory::Part;
 use super::pump::{Halt, Stop, Work, pump};
@@ -27,6 +27,8 @@ use crate::Fabric;
 
 /// The most chunks in flight on one path.
 const DEPTH: u32 = 64;
+/// The most local pieces in a chunk on RDMA. Each makes every entry of a send queue longer.
+const PIECES: u32 = 12;
 /// The size of a NIC's completion queue, which is room for about a thousand paths.
 const CAPACITY: u32 = 65_536;
 
@@ -73,7 +75,10 @@ pub(super) trait Host: Send + Sync {
 /// As much of a request as one post moves.
 pub(super) struct Chunk {
     pub is_put: bool,
-    pub local: Region,
+    /// Its local side is `first` and then `rest`, and has `len` bytes in all.
+    pub first: Region,
+    pub rest: Vec<Region>,
+    pub len: usize,
     pub grant: u64,
     /// In the segment on TCP, and otherwise in the part that `key` names.
     pub offset: u64,
@@ -82,13 +87,28 @@ pub(super) struct Chunk {
 
 impl Chunk {
     /// Its local side, its key, and its range in the remote part.
-    fn operands(&self, fabric: Fabric) -> Result<(MemoryRange, &Key, Range<usize>)> {
-        let Region { store, offset, len } = &self.local;
+    fn operands(&self, fabric: Fabric) -> Result<(Payload, &Key, Range<usize>)> {
         let lacking =
             || Error::new(ErrorKind::InvalidDescriptor, "transfer", "the peer gave no key");
         let (key, start) = (self.key.as_ref().ok_or_else(lacking)?, self.offset as usize);
-        Ok((store.operand(fabric, *offset, *len)?, key, start..start.saturating_add(*len)))
+        let piece = |it: &Region| it.store.operand(fabric, it.offset, it.len).map(Payload::from);
+        let mut local = piece(&self.first)?;
+        if !self.rest.is_empty() {
+            let mut list = Vec::with_capacity(1 + self.rest.len());
+            list.push(local);
+            self.rest.iter().try_for_each(|it| piece(it).map(|piece| list.push(piece)))?;
+            local = list.into();
+        }
+        Ok((local, key, start..start.saturating_add(self.len)))
     }
+}
+
+/// What one post can carry.
+#[derive(Clone, Copy)]
+pub(super) struct Capacity {
+    pub len: usize,
+    pub put_pieces: usize,
+    pub get_pieces: usize,
 }
 
 /// A chunk's failure, and how far it reaches.
@@ -120,11 +140,11 @@ pub(super) trait Flight: Future<Output = Result<(), Setback>> + Send + Unpin {}
 impl<F: Future<Output = Result<(), Setback>> + Send + Unpin> Flight for F {}
 
 /// Classes the failures of a posting and of its request.
-fn flight<F>(posted: Result<F, Refused<MemoryRange>>) -> Result<impl Flight, Setback>
+fn flight<F>(posted: Result<F, Refused<Payload>>) -> Result<impl Flight, Setback>
 where
-    F: Future<Output = Result<MemoryRange, Refused<MemoryRange>>> + Send + Unpin,
+    F: Future<Output = Result<Payload, Refused<Payload>>> + Send + Unpin,
 {
-    let setback = |refused: Refused<MemoryRange>| match refused.into_parts() {
+    let setback = |refused: Refused<Payload>| match refused.into_parts() {
         (error, Some(_)) => Setback::Path(error),
         (error, None) => Setback::Lost(error),
     };
@@ -143,11 +163,13 @@ pub(super) trait Post: Send + Sync + 'static {
     const FABRIC: Fabric;
     const DEPTH: usize = DEPTH as usize;
 
-    /// The longest chunk.
-    fn max_len(&self) -> usize;
+    fn capacity(&self) -> Capacity;
 
     /// Dropped before it ends, it has posted nothing.
     fn post(&self, chunk: Chunk) -> impl Future<Output = Result<impl Flight, Setback>> + Send;
+
+    /// Keeps whoever polls for its chunks awake for longer.
+    fn spin_longer(&self, _time: Duration) {}
 
     /// Ends when the queue is being taken away.
     fn lost(&self) -> impl Future<Output = ()> + Send {

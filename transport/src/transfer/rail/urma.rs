@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use urma::tokio::{AsyncJetty, Driver};
 use urma::{
@@ -10,7 +11,9 @@ use urma::{
 use verbs_core::Domain;
 use verbs_core::provider::lock;
 
-use super::{CAPACITY, Chunk, Connect, DEPTH, Flight, Host, Post, Rail, Setback, flight};
+use super::{
+    CAPACITY, Capacity, Chunk, Connect, DEPTH, Flight, Host, PIECES, Post, Rail, Setback, flight,
+};
 use crate::nic::urma::{UrmaNic, configure};
 use crate::transfer::memory::Part;
 use crate::transfer::wire::{Ending, Key, NicInfo};
@@ -19,6 +22,8 @@ use crate::{Config, Fabric, Stats};
 
 /// The most imported segments that a path keeps. One more starts it afresh.
 const MAX_IMPORTS: usize = 256;
+/// The device takes no more in a read, whatever it reports.
+const MAX_READ_PIECES: usize = 6;
 
 struct UrmaRail {
     /// What peers aim at. It is made when the first one dials.
@@ -59,8 +64,8 @@ impl Rail for UrmaRail {
             let context = self.context.clone();
             let target = context.import_target(&JettyDescriptor::from_bytes(theirs)?)?;
             let depth = DEPTH.min(context.attributes().max_send_depth);
-            let jetty =
-                AsyncJetty::new(&self.driver, self.builder.clone().send_depth(depth).build()?)?;
+            let builder = self.builder.clone().send_depth(depth).max_send_sge(pieces(&context));
+            let jetty = AsyncJetty::new(&self.driver, builder.build()?)?;
             Ok(Box::new(UrmaLink { jetty, target, imports: Mutex::default(), context }))
         });
         Ok((Vec::new(), connect))
@@ -71,6 +76,10 @@ impl Rail for UrmaRail {
         let jetty = target.take().map_or_else(|| self.builder.clone().send_depth(1).build(), Ok)?;
         Ok((target.insert(jetty).descriptor().to_bytes(), Box::new(SharedJetty)))
     }
+}
+
+fn pieces(context: &Context) -> u32 {
+    PIECES.min(context.attributes().max_send_sge)
 }
 
 struct SharedJetty;
@@ -107,9 +116,10 @@ impl UrmaLink {
 impl Post for UrmaLink {
     const FABRIC: Fabric = Fabric::Urma;
 
-    fn max_len(&self) -> usize {
-        let limits = self.context.attributes();
-        limits.max_read_size.min(limits.max_write_size) as usize
+    fn capacity(&self) -> Capacity {
+        let (limits, put_pieces) = (self.context.attributes(), pieces(&self.context) as usize);
+        let len = limits.max_read_size.min(limits.max_write_size) as usize;
+        Capacity { len, put_pieces, get_pieces: put_pieces.min(MAX_READ_PIECES) }
     }
 
     async fn post(&self, chunk: Chunk) -> Result<impl Flight, Setback> {
@@ -119,6 +129,10 @@ impl Post for UrmaLink {
             (true, remote) => self.jetty.post_write(&self.target, local, remote).await,
             (false, remote) => self.jetty.post_read(&self.target, local, remote).await,
         })
+    }
+
+    fn spin_longer(&self, time: Duration) {
+        self.jetty.driver().spin_longer(time);
     }
 
     async fn close(self, _: bool) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ibverbs::tokio::{AsyncQueuePair, Driver};
 use ibverbs::{
@@ -10,7 +11,9 @@ use ibverbs::{
 };
 use verbs_core::Domain;
 
-use super::{CAPACITY, Chunk, Connect, DEPTH, Flight, Host, Post, Rail, Setback, flight};
+use super::{
+    CAPACITY, Capacity, Chunk, Connect, DEPTH, Flight, Host, PIECES, Post, Rail, Setback, flight,
+};
 use crate::nic::verbs::VerbsNic;
 use crate::transfer::memory::Part;
 use crate::transfer::wire::{Ending, NicInfo};
@@ -39,10 +42,10 @@ pub(super) fn start(nic: VerbsNic, config: &Config, _: &Stats) -> Result<(Arc<dy
 }
 
 impl VerbsRail {
-    fn build(&self, depth: u32, access: Access) -> Result<QueuePair<Rc, Init>> {
+    fn build(&self, depth: u32, pieces: u32, access: Access) -> Result<QueuePair<Rc, Init>> {
         let depth = depth.min(self.nic.domain.context().attributes().max_send_depth);
         let builder = QueuePair::builder(&self.nic.domain, &self.driver).port(&self.nic.port);
-        builder.send_depth(depth).recv_depth(1).remote_access(access).build()
+        builder.send_depth(depth).max_send_sge(pieces).recv_depth(1).remote_access(access).build()
     }
 
     fn connect(&self, queue: QueuePair<Rc, Init>, theirs: &[u8]) -> Result<AsyncQueuePair> {
@@ -71,16 +74,23 @@ impl Rail for VerbsRail {
 
     fn dial(self: Arc<Self>) -> Result<(Vec<u8>, Connect)> {
         // The target is given no way in through this end.
-        let queue = self.build(DEPTH, Access::LOCAL)?;
-        let (ours, max_len) = (queue.descriptor().to_bytes(), queue.max_send_size());
+        let limits = self.nic.domain.context().attributes();
+        let pieces = PIECES.min(limits.max_send_sge);
+        let queue = self.build(DEPTH, pieces, Access::LOCAL)?;
+        let capacity = Capacity {
+            len: queue.max_send_size(),
+            put_pieces: pieces as usize,
+            get_pieces: pieces.min(limits.max_read_sge) as usize,
+        };
+        let ours = queue.descriptor().to_bytes();
         let connect: Connect = Box::new(move |theirs| {
-            Ok(Box::new(VerbsLink { queue: self.connect(queue, theirs)?, rail: self, max_len }))
+            Ok(Box::new(VerbsLink { queue: self.connect(queue, theirs)?, rail: self, capacity }))
         });
         Ok((ours, connect))
     }
 
     fn answer(&self, theirs: &[u8]) -> Result<(Vec<u8>, Box<dyn Host>)> {
-        let queue = self.build(1, Access::REMOTE_READ_WRITE)?;
+        let queue = self.build(1, 1, Access::REMOTE_READ_WRITE)?;
         Ok((queue.descriptor().to_bytes(), Box::new(self.connect(queue, theirs)?)))
     }
 }
@@ -94,14 +104,14 @@ impl Host for AsyncQueuePair {
 struct VerbsLink {
     queue: AsyncQueuePair,
     rail: Arc<VerbsRail>,
-    max_len: usize,
+    capacity: Capacity,
 }
 
 impl Post for VerbsLink {
     const FABRIC: Fabric = Fabric::Verbs;
 
-    fn max_len(&self) -> usize {
-        self.max_len
+    fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
     async fn post(&self, chunk: Chunk) -> Result<impl Flight, Setback> {
@@ -111,6 +121,10 @@ impl Post for VerbsLink {
             (true, remote) => self.queue.post_write(local, remote).await,
             (false, remote) => self.queue.post_read(local, remote).await,
         })
+    }
+
+    fn spin_longer(&self, time: Duration) {
+        self.queue.driver().spin_longer(time);
     }
 
     async fn close(self, _: bool) -> Result<()> {

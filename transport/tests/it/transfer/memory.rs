@@ -122,8 +122,9 @@ fn device_memory_goes_by_rdma_or_by_the_hook_or_not_at_all() {
             continue;
         }
         gpus[0].0.write(0, &pattern(LEN));
-        succeed(remote.put(&local, 0));
-        succeed(remote.get(&local.slice(..LEN - 1).unwrap(), 1));
+        let pieces = |end| [0..9, 9..5000, 5000..end].map(|range| local.slice(range).unwrap());
+        succeed(remote.submit(Request::gather(pieces(LEN), 0)));
+        succeed(remote.submit(Request::scatter(pieces(LEN - 1), 1)));
         let mut back = vec![0; LEN - 1];
         gpus[0].0.read(0, &mut back);
         assert!(back == pattern(LEN)[1..]);

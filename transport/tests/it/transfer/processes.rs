@@ -74,18 +74,12 @@ impl Drop for Folder {
     }
 }
 
-/// Small chunks keep little in flight, which an emulated device can acknowledge in time.
-fn gently(builder: EngineBuilder) -> EngineBuilder {
-    builder.max_chunk_size(8192)
-}
-
 /// Publishes an arena, and floods the lease if it is given one, until it is killed or orphaned.
 fn be_the_peer(kind: Kind, orders: &str) {
     let orders: Vec<_> = orders.lines().collect();
     let net = Net::with(kind, Builder::default().shared(orders[0]));
     let transport = Transport::new(net.host(1)).unwrap();
-    let engine =
-        gently(Engine::builder(&transport)).bind(orders[1].parse().unwrap()).wait().unwrap();
+    let engine = Engine::builder(&transport).bind(orders[1].parse().unwrap()).wait().unwrap();
     let [arena, source] = [(); 2].map(|()| engine.allocate(LEN, BOTH).wait().unwrap());
     source.write_at(0, &pattern(LEN)).unwrap();
     let _segment = engine.publish("all", &arena, BOTH).unwrap();
@@ -102,7 +96,7 @@ fn outlive_the_peer(kind: Kind) {
     let folder =
         Folder(std::env::temp_dir().join(format!("transfer-{}-{kind:?}", std::process::id())));
     let net = Net::with(kind, Builder::default().shared(&folder.0));
-    let engine = start(net.host(0).cooldown(HELD), gently);
+    let engine = start(net.host(0).cooldown(HELD), |it| it);
     let [source, inbox] = [(); 2].map(|()| engine.allocate(LEN, BOTH).wait().unwrap());
     source.write_at(0, &pattern(LEN)).unwrap();
     let lease = engine.lend([inbox.clone()], BOTH).unwrap();

@@ -8,11 +8,17 @@ use super::support::*;
 
 everywhere!(
     bytes_go_there_and_back_in_any_pieces,
+    pieces_cross_every_kind_of_boundary,
     each_request_of_a_batch_has_its_own_status,
     a_notification_comes_after_its_data,
     many_threads_share_a_segment_in_both_directions,
 );
-on_the_mock!(a_timeout_is_prompt_and_the_buffer_waits_for_the_device, cancelling_posts_no_more);
+on_the_mock!(
+    a_timeout_is_prompt_and_the_buffer_waits_for_the_device,
+    cancelling_posts_no_more,
+    pieces_share_a_post_as_far_as_the_device_allows,
+    memory_does_not_grow_with_the_number_of_transfers
+);
 
 fn bytes_go_there_and_back_in_any_pieces(network: &impl Network) {
     let pair = Pair::with(network, |it| it.max_chunk_size(100_000).max_region_size(3 << 16));
@@ -36,6 +42,44 @@ fn bytes_go_there_and_back_in_any_pieces(network: &impl Network) {
     let is_tcp = network.carrier() == Fabric::Tcp;
     let sent = if is_tcp { Counter::TcpBytesSent } else { Counter::RdmaBytesSent };
     assert_eq!(count(&pair.initiator, sent), (LEN - 7 + 199 * 100) as u64);
+}
+
+fn pieces_share_a_post_as_far_as_the_device_allows(net: &Net) {
+    let pair = Pair::new(net);
+    let (_segment, remote) = pair.open();
+    pair.warm_up();
+    let posts = |request| {
+        let before = net.mock().counters().sends_posted;
+        succeed(remote.submit(request));
+        net.mock().counters().sends_posted - before
+    };
+    let pages = || (0..24).map(|index| pair.page(2 * index));
+    let expected = match net.fabric() {
+        Fabric::Verbs => [2, 2],
+        Fabric::Urma => [2, 4],
+        _ => [24, 24],
+    };
+    assert_eq!([Request::gather(pages(), 0), Request::scatter(pages(), 0)].map(posts), expected);
+    assert!(contents(&pair.local) == pattern(LEN));
+}
+
+/// The ends of pieces, of local and remote parts, of extents and of chunks all fall inside each other.
+fn pieces_cross_every_kind_of_boundary(network: &impl Network) {
+    let pair = Pair::with(network, |it| it.max_chunk_size(7001).max_region_size(1 << 14));
+    let extents: Vec<_> =
+        (0..9).map(|at| pair.arena.slice(at * 30_000..at * 30_000 + 11_111).unwrap()).collect();
+    let lease = pair.target.lend(extents.clone(), BOTH).unwrap();
+    let remote = pair.initiator.open_id(pair.target.local_addr(), lease.id()).wait().unwrap();
+    let lens = [0, 1, 9000, 0, 0, 700, 3, 2500];
+    let pieces =
+        || (0..60).map(|at| pair.local.slice(at * 9500..at * 9500 + lens[at % 8]).unwrap());
+    let gathered: Vec<_> = pieces().flat_map(|piece| contents(&piece)).collect();
+    succeed(remote.submit(Request::gather(pieces(), 5)));
+    assert!(extents.iter().flat_map(contents).skip(5).take(gathered.len()).eq(gathered.clone()));
+    pair.local.write_at(0, &vec![0; LEN]).unwrap();
+    succeed(remote.submit(Request::scatter(pieces(), 5)));
+    assert!(pieces().flat_map(|piece| contents(&piece)).eq(gathered.clone()));
+    assert_eq!(contents(&pair.local).iter().filter(|byte| **byte != 0).count(), gathered.len());
 }
 
 fn each_request_of_a_batch_has_its_own_status(network: &impl Network) {
@@ -163,24 +207,37 @@ fn it_runs_on_any_executor() {
     assert_eq!(&runtime.block_on(task).unwrap().unwrap()[..], b"anywhere");
 }
 
-#[test]
-fn memory_does_not_grow_with_the_number_of_transfers() {
+fn memory_does_not_grow_with_the_number_of_transfers(net: &Net) {
     crate::heap::alone(|| {
-        let net = Net::new(Kind::Verbs);
-        let pair = Pair::new(&net);
-        let round = |times| {
-            for _ in 0..times {
-                let (lease, remote) = pair.lend(0..4096);
-                let puts = (0..16).map(|_| Request::put(pair.page(0), 0));
-                succeed(remote.submit(Batch::new(puts).notify("done")));
-                pair.target.next_notification().wait().unwrap();
-                lease.reclaim().wait().unwrap();
-            }
-            crate::heap::bytes()
-        };
-        let (warm, later) = (round(50), round(400));
-        assert!(later < warm + 12_000, "from {warm} to {later} bytes");
+        let net =
+            Net::with(net.kind, Builder::default().watch_buffers(false).remember_destroyed(16));
+        for mode in [Mode::Auto, Mode::TcpOnly] {
+            assert_heap_is_flat(&net, mode);
+        }
     });
+}
+
+/// The margin is less than a byte for each request, and 32 for each batch and lease.
+fn assert_heap_is_flat(net: &Net, mode: Mode) {
+    let pair = Pair::of(start(net.host(0).mode(mode), |it| it), start(net.host(1), |it| it));
+    let word = pair.local.slice(..8).unwrap();
+    let round = |times| {
+        for _ in 0..times {
+            let (lease, remote) = pair.lend(0..4096);
+            let (put, get) = (Request::put(word.clone(), 0), Request::get(word.clone(), 8));
+            let requests = [put, get, Request::gather([word.clone(), word.clone()], 16)];
+            succeed(
+                remote.submit(Batch::new(requests.into_iter().cycle().take(36)).notify("done")),
+            );
+            pair.target.next_notification().wait().unwrap();
+            lease.reclaim().wait().unwrap();
+        }
+        crate::heap::bytes()
+    };
+    let warm = round(50);
+    round(300);
+    // What is freed in the background goes sooner or later, and a leak never.
+    until(|| crate::heap::bytes() < warm + 300 * 32);
 }
 
 #[test]
