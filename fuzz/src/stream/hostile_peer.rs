@@ -10,6 +10,7 @@ use crate::Fabric;
 
 const LIMITS: Limits = Limits {
     message_size: 4096,
+    send_depth: 16,
     window: 40_000,
     keepalive_interval: Duration::from_secs(10),
     keepalive_timeout: Duration::from_secs(20),

@@ -4,6 +4,7 @@ mod control;
 mod fault;
 mod io;
 mod lifecycle;
+mod visit;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -13,15 +14,16 @@ use std::time::Instant;
 use control::ControlSocket;
 pub(super) use fault::Fault;
 pub(super) use lifecycle::Attachment;
+use verbs_core::Buffer;
 use verbs_core::ErrorKind::{Exhausted, QueueFull};
 use verbs_core::provider::lock;
-use verbs_core::{Buffer, Result};
+pub(super) use visit::Visit;
 
 use super::device::Link;
 use super::hub::{Hub, Share, tag};
 use super::session::{Limits, Session};
 use super::wire::Header;
-use crate::{Class, Counter, Failure, Stage};
+use crate::{Counter, Failure};
 
 pub(super) struct Connection {
     /// What the peer's frames start with.
@@ -206,36 +208,10 @@ impl Connection {
         }
     }
 
-    /// A send of `len` payload bytes has completed.
+    /// Locks it for a run of its completions.
     #[inline]
-    pub fn on_sent(&self, note: u16, len: usize, result: Result<()>) {
-        self.update(|state| {
-            state.session.on_completed(len > 0);
-            let place = state.posted_at.iter().position(|(posted, _)| *posted == note);
-            if let Some((_, at)) = place.and_then(|place| state.posted_at.remove(place)) {
-                let class = Class::of(state.label, len);
-                self.hub.stats.finish(Stage::PostToCompletion, class, Some(at));
-            }
-            if let Err(error) = result {
-                state.suspect(Fault::of_completion(&error));
-            }
-        });
-    }
-
-    /// A frame has come. Its receive is replaced before the credit can be given again.
-    #[inline]
-    pub fn on_frame(&self, mut frame: Buffer) {
-        self.update(|state| {
-            let is_forger =
-                state.suspicion.as_ref().is_some_and(|it| it.failure == Failure::Protocol);
-            if !is_forger && state.end.is_none() {
-                match state.session.on_frame(&mut frame, || self.hub.take_spare()) {
-                    Ok(len) => self.hub.stats.add(Counter::RdmaBytesReceived, len as u64),
-                    Err(violation) => state.suspicion = Some(violation.into()),
-                }
-            }
-            self.hub.repost(frame);
-        });
+    pub fn visit(&self) -> Visit<'_> {
+        Visit { connection: self, state: self.lock(), received: 0 }
     }
 
     pub fn on_fault(&self, fault: Fault) {

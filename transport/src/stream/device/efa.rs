@@ -36,6 +36,7 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
         .build()?;
     let endpoint = Endpoint::builder(&queue).send_depth(sends).recv_depth(receives).build()?;
     shape.message_size = config.message_size.min(endpoint.attributes().max_send_size);
+    shape.suit_send_depth(sends);
     let (peers, descriptor) = (endpoint.address_vector().clone(), endpoint.descriptor().to_bytes());
     let device = Efa { endpoint: Arc::new(Mutex::new(endpoint)), peers, descriptor, domain };
     Hub::start(device, queue, shape, config, stats)

@@ -7,16 +7,19 @@ mod urma;
 #[cfg(feature = "verbs")]
 mod verbs;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use verbs_core::{Buffer, ConnectionId, Error, ErrorKind, Pool, Refused, Result};
 
 use super::hub::Hub;
-use super::session::SEND_DEPTH;
 use crate::{Config, Fabric, Stats};
 
 /// The most connections that share a completion queue. Further ones get another hub.
 const MAX_CONNECTIONS: usize = 2048;
+/// How many frames a connection has in flight: enough for this many bytes, within this range.
+const BYTES_IN_FLIGHT: usize = 256 << 10;
+const SEND_DEPTHS: RangeInclusive<usize> = 16..=64;
 
 /// An open device with its shared queues. Only `post_recv` is quick.
 pub(super) trait Device: Send + Sync + 'static {
@@ -72,6 +75,8 @@ pub(super) struct Shape {
     pub message_size: usize,
     pub receives: usize,
     pub sends: usize,
+    /// Of each connection.
+    pub send_depth: usize,
     pub connections: usize,
     /// Whether only its own peer can send to a connection's queue, and so answers for all that comes.
     pub has_private_queues: bool,
@@ -84,21 +89,31 @@ impl Shape {
             message_size: config.message_size.min(max_message_size),
             receives: config.receive_buffers.min(max_receives as usize),
             sends: config.send_buffers,
+            send_depth: *SEND_DEPTHS.start(),
             connections: MAX_CONNECTIONS,
             has_private_queues: false,
         }
     }
 
+    /// Deepens the send queues for short frames, as far as the device's `limit`. Few in flight would
+    /// leave each end waiting for the other.
+    fn suit_send_depth(&mut self, limit: u32) {
+        let depth =
+            (BYTES_IN_FLIGHT / self.message_size).clamp(*SEND_DEPTHS.start(), *SEND_DEPTHS.end());
+        self.send_depth = depth.min(limit as usize);
+    }
+
     /// Where each connection has a send queue: the capacity of a completion queue for all of them.
-    /// If that exceeds `limit`, it lowers the number of connections.
+    /// It lowers the number of connections if their queues are deep, or that exceeds `limit`.
     #[cfg(any(feature = "verbs", feature = "urma"))]
     fn fit_send_queues(&mut self, limit: u32) -> u32 {
         // The rest is for URMA's flush marker, and for queues that are still being torn down.
-        const EACH: usize = SEND_DEPTH + 3;
+        let each = self.send_depth + 3;
         self.receives = self.receives.min(limit as usize / 2);
-        let room = (limit as usize - self.receives) / EACH;
-        self.connections = self.connections.min(room).max(1);
-        (self.receives + self.connections * EACH) as u32
+        let room = (limit as usize - self.receives) / each;
+        let most = MAX_CONNECTIONS * SEND_DEPTHS.start() / self.send_depth.max(1);
+        self.connections = self.connections.min(room).min(most).max(1);
+        (self.receives + self.connections * each) as u32
     }
 }
 

@@ -13,7 +13,7 @@ use urma::{
 };
 use verbs_core::provider::lock;
 
-use super::{Device, HalfLink, Hub, Incident, Incidents, Link, SEND_DEPTH, Shape, reported};
+use super::{Device, HalfLink, Hub, Incident, Incidents, Link, Shape, reported};
 use crate::nic::Nic;
 use crate::nic::urma::{UrmaNic, configure};
 use crate::{Config, Stats};
@@ -37,12 +37,14 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let UrmaNic { context } = UrmaNic::first(config)?;
     let (limits, longest) = (context.attributes(), context.max_send_size(TransportMode::Rm));
     let mut shape = Shape::new(context.device().name(), config, longest, limits.max_recv_depth);
+    shape.suit_send_depth(limits.max_send_depth);
     let capacity = shape.fit_send_queues(limits.max_completions);
     let queue = CompletionQueue::builder(&context, capacity as _)
         .events(config.polling.uses_events())
         .build()?;
     let receives = SharedReceiveQueue::builder(&queue, shape.receives as u32).build()?;
-    let builder = Jetty::builder(&queue).send_depth(SEND_DEPTH as u32).receive_queue(&receives);
+    let builder =
+        Jetty::builder(&queue).send_depth(shape.send_depth as u32).receive_queue(&receives);
     let builder = configure(builder, config);
     let events = match AsyncEvents::new(&context) {
         Err(error) if error.kind() == urma::ErrorKind::Unsupported => None,

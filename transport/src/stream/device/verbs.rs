@@ -9,7 +9,7 @@ use ibverbs::{
 };
 use verbs_core::provider::lock;
 
-use super::{Device, HalfLink, Hub, Incident, Incidents, Link, SEND_DEPTH, Shape, reported};
+use super::{Device, HalfLink, Hub, Incident, Incidents, Link, Shape, reported};
 use crate::nic::Nic;
 use crate::nic::verbs::VerbsNic;
 use crate::{Config, Stats};
@@ -26,13 +26,14 @@ pub(super) fn open(config: &Config, stats: &Stats) -> Result<Arc<Hub>> {
     let (limits, longest) = (context.attributes(), nic.port.attributes().max_message_size);
     let name = context.device().name();
     let mut shape = Shape::new(name, config, longest as usize, limits.max_shared_depth);
+    shape.suit_send_depth(limits.max_send_depth);
     let queue = CompletionQueue::builder(&context, shape.fit_send_queues(limits.max_completions))
         .events(config.polling.uses_events())
         .build()?;
     let receives = SharedReceiveQueue::new(&nic.domain, shape.receives as u32)?;
     let builder = QueuePair::builder(&nic.domain, &queue)
         .port(&nic.port)
-        .send_depth(SEND_DEPTH as u32)
+        .send_depth(shape.send_depth as u32)
         .receive_queue(&receives)
         .remote_access(ibverbs::Access::LOCAL);
     let events = AsyncEvents::new(&context)?;

@@ -4,6 +4,7 @@
 //! Locks are taken in this order: the table, one connection, then any other.
 
 mod budget;
+mod courier;
 mod registry;
 mod stock;
 mod table;
@@ -70,11 +71,13 @@ impl Hub {
     ) -> Result<Arc<Self>> {
         let queue = AsyncCompletionQueue::new(queue, config.polling)?;
         let Config { window, keepalive_interval, keepalive_timeout, .. } = *config;
-        let message_size = shape.message_size;
+        let (message_size, send_depth) = (shape.message_size, shape.send_depth);
+        let limits =
+            Limits { message_size, send_depth, window, keepalive_interval, keepalive_timeout };
         let hub = Arc::new(Self {
             stats: stats.clone(),
             alarm: queue.alarm(),
-            limits: Limits { message_size, window, keepalive_interval, keepalive_timeout },
+            limits,
             table: Mutex::default(),
             budget: Mutex::default(),
             unposted: Mutex::default(),

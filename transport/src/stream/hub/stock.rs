@@ -10,6 +10,8 @@ const MAX_POOLS: usize = 64;
 
 pub(super) struct Stock {
     pools: [OnceLock<Pool>; MAX_POOLS],
+    /// The pool that last had a buffer.
+    latest: AtomicUsize,
     /// How many buffers it has to give, and may have.
     count: AtomicUsize,
     limit: usize,
@@ -21,14 +23,22 @@ impl Stock {
     const LEAST: usize = 16;
 
     pub fn new(limit: usize) -> Self {
-        let (count, is_short) = Default::default();
-        Self { pools: [const { OnceLock::new() }; MAX_POOLS], count, limit, is_short }
+        let (latest, count, is_short) = Default::default();
+        Self { pools: [const { OnceLock::new() }; MAX_POOLS], latest, count, limit, is_short }
     }
 
-    /// The oldest pools come first, so a light load keeps to few cache lines.
+    /// Asking a pool takes its lock, so it stays with one until that is empty. Then the oldest come
+    /// first, so a light load keeps to few cache lines.
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
-        self.pools.iter().map_while(OnceLock::get).find_map(Pool::try_take)
+        let latest = self.pools[self.latest.load(Ordering::Relaxed)].get()?;
+        latest.try_take().or_else(|| {
+            let mut pools = self.pools.iter().map_while(OnceLock::get).enumerate();
+            let (index, buffer) =
+                pools.find_map(|(index, pool)| Some((index, pool.try_take()?)))?;
+            self.latest.store(index, Ordering::Relaxed);
+            Some(buffer)
+        })
     }
 
     pub fn available(&self) -> usize {

@@ -6,23 +6,19 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
-use verbs_core::provider::{Details, lock};
+use verbs_core::provider::lock;
 use verbs_core::tokio::{AsyncCompletionQueue, Pollable, unblock};
-use verbs_core::{Completion, Error, ErrorKind, Operation, Result};
+use verbs_core::{Error, ErrorKind, Result};
 
 use super::Hub;
-use crate::Counter;
-use crate::stream::connection::Fault;
+use super::courier::Courier;
+use crate::nic::spin_for;
 use crate::stream::device::{Incident, Incidents};
-use crate::stream::wire::{Header, Violation};
 
 /// How soon a post is tried again when no completion may come to prompt it.
 const RETRY: Duration = Duration::from_millis(1);
 /// How soon registering is tried again, after a refusal such as the locked-memory limit's.
 const REGISTRATION_RETRY: Duration = Duration::from_secs(5);
-/// A peer needs longer to copy a long frame than the usual spin lasts, so a flow of them would have
-/// the driver sleep and wake for each. This keeps it awake from half a gigabyte a second.
-const SPIN_NANOS_PER_BYTE: u64 = 2;
 /// The most connections that the dispatcher serves before it lets other tasks run.
 const ROUND: usize = 64;
 
@@ -74,19 +70,15 @@ impl Drop for Driven {
 
 /// Takes each completion to its connection.
 async fn drive(driven: Driven, mut queue: AsyncCompletionQueue<impl Pollable>) {
-    let mut failed_receives = 0;
+    let mut courier = Courier::default();
     loop {
-        let (mut held, mut bytes) = (None, 0);
-        let batch = queue.batch(|completion| {
-            bytes += completion.byte_len() as u64;
-            if let Some(hub) = held.get_or_insert_with(|| driven.0.upgrade()) {
-                hub.complete(completion, &mut failed_receives);
-            }
-        });
-        if let Err(error) = batch.await {
-            return driven.0.upgrade().into_iter().for_each(|hub| hub.fail(&error));
+        let polled = queue.batch(|completion| courier.take(completion)).await;
+        let Some(hub) = driven.0.upgrade() else { return };
+        let bytes = courier.deliver(&hub);
+        if let Err(error) = polled {
+            return hub.fail(&error);
         }
-        queue.spin_longer(Duration::from_nanos(bytes * SPIN_NANOS_PER_BYTE));
+        queue.spin_longer(spin_for(bytes));
     }
 }
 
@@ -121,45 +113,6 @@ async fn grow(weak: Weak<Hub>, bell: Arc<Notify>) {
 }
 
 impl Hub {
-    #[inline]
-    fn complete<D: Details>(&self, completion: Completion<D>, failed_receives: &mut usize) {
-        let (result, tag, queue) = (completion.result(), completion.tag(), completion.connection());
-        let operation = completion.operation();
-        let Some(buffer) = completion.into_buffer() else { return };
-        let table = lock(&self.table);
-        if operation == Operation::Send {
-            let len = buffer.len() - Header::LEN;
-            drop(buffer);
-            if let Some((connection, note)) = table.by_tag(tag) {
-                connection.on_sent(note, len, result);
-            }
-            return self.announce_room();
-        }
-        let token = Header::token_of(&buffer).filter(|_| result.is_ok());
-        if let Some(connection) = token.and_then(|token| table.by_token(token)) {
-            *failed_receives = 0;
-            return connection.on_frame(buffer);
-        }
-
-        self.repost(buffer);
-        let fault = match &result {
-            Ok(()) => Violation("a frame without its token").into(),
-            Err(error) => Fault::of_completion(error),
-        };
-        match self.shape.has_private_queues.then(|| table.by_queue(queue)).flatten() {
-            Some(connection) => connection.on_fault(fault),
-            None => self.stats.count(Counter::StrayMessages),
-        }
-        drop(table);
-        // A queue that has failed flushes each receive as soon as it is posted.
-        if let Some(error) = result.err().filter(|error| error.kind() == ErrorKind::Cancelled) {
-            *failed_receives += 1;
-            if *failed_receives > self.shape.connections + self.shape.receives {
-                self.fail(&error);
-            }
-        }
-    }
-
     /// Says whether anything is left to try again in a while.
     fn dispatch(&self, is_time: bool) -> bool {
         if is_time {

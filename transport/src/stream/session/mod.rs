@@ -23,13 +23,13 @@ use wallet::Wallet;
 
 use super::wire::{Control, Endpoint, Header, Violation};
 
-/// The most frames that a connection has in its send queue, however many credits it holds.
-pub(super) const SEND_DEPTH: usize = 16;
 const WIDEST_WINDOW: usize = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
     pub message_size: usize,
+    /// The most frames in its send queue, however many credits it holds.
+    pub send_depth: usize,
     pub window: usize,
     pub keepalive_interval: Duration,
     pub keepalive_timeout: Duration,
@@ -150,7 +150,7 @@ impl<B: Deref<Target = [u8]>> Session<B> {
     }
 
     pub fn can_send(&self) -> bool {
-        let has_room = self.has_credit() && self.in_flight < SEND_DEPTH;
+        let has_room = self.has_credit() && self.in_flight < self.limits.send_depth;
         has_room && self.sends_frames() && !self.awaits_first_frame
     }
 

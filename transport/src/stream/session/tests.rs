@@ -14,6 +14,7 @@ use crate::stream::seeded;
 const SECOND: Duration = Duration::from_secs(1);
 const LIMITS: Limits = Limits {
     message_size: 4096,
+    send_depth: 16,
     window: 40_000,
     keepalive_interval: Duration::from_secs(10),
     keepalive_timeout: Duration::from_secs(20),
@@ -151,7 +152,7 @@ impl Pair {
             let promised = from.frames.len() as u64 + from.session.wallet.credits();
             assert!(promised <= to.session.appetite().held, "a frame could find no receive");
             assert!(from.written - to.read <= LIMITS.window || to.session.is_reader_gone);
-            assert!(from.frames.len() <= SEND_DEPTH);
+            assert!(from.frames.len() <= LIMITS.send_depth);
         }
     }
 

@@ -9,7 +9,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::support::*;
 use crate::heap;
 
-const ONE_OF_EACH: [Kind; 3] = [Kind::Verbs, Kind::UrmaRtp, Kind::Efa];
+/// CTP has short frames, and so deep send queues.
+const MEASURED: [Kind; 4] = [Kind::Verbs, Kind::UrmaCtp, Kind::UrmaRtp, Kind::Efa];
 
 on_every_fabric!(short_connections_come_and_go);
 
@@ -33,7 +34,7 @@ fn quiet(kind: Kind) -> Net {
 }
 
 fn measure(test: impl AsyncFn(&Net)) {
-    heap::alone(|| ONE_OF_EACH.into_iter().for_each(|kind| quiet(kind).run(&test)));
+    heap::alone(|| MEASURED.into_iter().for_each(|kind| quiet(kind).run(&test)));
 }
 
 /// Heap and registered memory.
@@ -70,13 +71,13 @@ fn soak_ten_thousand_connections_on_verbs() {
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "slow: .ci/steps/50-streams runs it"]
 fn soak_ten_thousand_connections_on_urma() {
     heap::alone(|| quiet(Kind::UrmaRtp).run(async |net| leave_no_growth(net, 200, 10_000).await));
 }
 
 #[test]
-#[ignore = "takes a minute"]
+#[ignore = "slow: .ci/steps/50-streams runs it"]
 fn soak_ten_thousand_connections_on_efa() {
     heap::alone(|| quiet(Kind::Efa).run(async |net| leave_no_growth(net, 200, 10_000).await));
 }
