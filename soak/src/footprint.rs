@@ -2,9 +2,11 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
 use crate::Result;
+use crate::streams::PATIENCE;
 
 /// Resident memory alone would hide a slow leak in the allocator's slack.
 struct Counting(AtomicUsize);
@@ -27,42 +29,72 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static HEAP: Counting = Counting(AtomicUsize::new(0));
 
+/// glibc gives threads up to eight arenas for each core, and each keeps the free memory of its own busiest
+/// moment. Resident memory then creeps for minutes, by more than a leak would. Call it before any thread starts.
+pub fn use_one_arena() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only sets a limit, and no other thread is allocating.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1)
+    };
+}
+
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Each measure, and how far it may vary as tables and pools reach their high-water marks: a share in
 /// percent and a constant. A leak for each connection would exceed that within seconds.
-const MEASURES: [(&str, u64, u64); 7] = [
+const MEASURES: [(&str, u64, u64); 6] = [
     ("KiB of heap", 10, 256),
     ("KiB resident", 10, 4096),
     ("mappings", 10, 16),
     ("descriptors", 0, 0),
     ("threads", 0, 0),
-    // A blocking pool keeps as many as were ever busy at once.
-    ("pooled threads", 50, 4),
-    ("objects in the mock", 0, 32),
+    ("objects in the mock", 0, 16),
 ];
 
 #[derive(Clone, Copy)]
 pub struct Footprint([u64; MEASURES.len()]);
 
 impl Footprint {
-    pub const HEADING: &str = "seconds     heap KiB resident KiB     mappings  descriptors      threads       pooled      objects";
+    pub const HEADING: &str =
+        "seconds     heap KiB resident KiB     mappings  descriptors      threads      objects";
 
     pub fn now(objects: u64) -> Result<Self> {
         let heap = HEAP.0.load(Ordering::Relaxed) as u64 >> 10;
+        release_free_memory();
         let status = fs::read_to_string("/proc/self/status")?;
         let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
         let resident = resident.and_then(|line| line.split_whitespace().next());
         let resident = resident.ok_or("/proc/self/status has no VmRSS")?.parse()?;
         let mappings = fs::read_to_string("/proc/self/maps")?.lines().count() as u64;
         let descriptors = fs::read_dir("/proc/self/fd")?.count() as u64;
-        let (mut threads, mut pooled) = (0, 0);
-        for task in fs::read_dir("/proc/self/task")? {
-            // A thread may end meanwhile.
-            if let Ok(name) = fs::read_to_string(task?.path().join("comm")) {
-                *if name.starts_with("tokio") { &mut pooled } else { &mut threads } += 1;
-            }
-        }
-        Ok(Self([heap, resident, mappings, descriptors, threads, pooled, objects]))
+        let threads = thread_names()?.len() as u64;
+        Ok(Self([heap, resident, mappings, descriptors, threads, objects]))
     }
+}
+
+fn thread_names() -> Result<Vec<String>> {
+    // A thread may end meanwhile.
+    let name = |task: fs::DirEntry| fs::read_to_string(task.path().join("comm")).ok();
+    Ok(fs::read_dir("/proc/self/task")?.flatten().filter_map(name).collect())
+}
+
+/// Waits until the engines' teardown in the background is over, and the threads that did it have left.
+pub fn wait_for_rest() -> Result {
+    let start = Instant::now();
+    while thread_names()?.iter().any(|name| name.starts_with("transfer-helper")) {
+        if start.elapsed() > PATIENCE {
+            return Err("an idle engine keeps a thread for blocking calls".into());
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
 }
 
 impl fmt::Display for Footprint {

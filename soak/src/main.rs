@@ -34,6 +34,9 @@ trait Workload {
     /// Works for a moment, then heals its network and closes its connections.
     fn round(&mut self, rng: &mut Rng, totals: &mut Totals) -> Result;
 
+    /// Lets its tasks finish the teardown that they were left with.
+    fn rest(&mut self) {}
+
     fn mock(&self) -> &rdma_mock::Fabric;
 }
 
@@ -104,6 +107,8 @@ fn soak() -> Result {
                 break;
             }
         }
+        all.iter_mut().for_each(|it| it.workload.rest());
+        footprint::wait_for_rest()?;
         let objects = all.iter().map(|it| it.workload.mock().counters().live_objects).sum();
         let sample = Footprint::now(objects)?;
         println!("{:>7}{sample}", start.elapsed().as_secs());
@@ -127,6 +132,7 @@ fn soak() -> Result {
 }
 
 fn main() -> ExitCode {
+    footprint::use_one_arena();
     match soak() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

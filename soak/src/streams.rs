@@ -151,6 +151,10 @@ impl Workload for Streams {
         })
     }
 
+    fn rest(&mut self) {
+        self.runtime.block_on(async { tokio::time::sleep(Duration::from_millis(100)).await });
+    }
+
     fn mock(&self) -> &Mock {
         &self.mock
     }
