@@ -265,6 +265,27 @@ fn a_slow_import_holds_up_no_other_connection() {
 }
 
 #[test]
+fn a_slow_registration_on_libfabric_blocks_no_worker() {
+    Net::new(Kind::Efa).run(async |net| {
+        let hosts = net.hosts().await;
+        let (mut client, mut server) = hosts.connect_on(Fabric::Efa).await;
+        let slow = net.mock().inject(Fault::slow_call("fi_mr_regattr", Duration::from_secs(60)));
+        let meanwhile = async {
+            until(|| slow.hits() > 0).await;
+            for _ in 0..1000 {
+                tokio::task::yield_now().await;
+            }
+            // A domain's next call comes only after this one has ended.
+            assert!(slow.hits() <= 2);
+            slow.remove();
+        };
+        // Enough to need more buffers.
+        let bytes: Vec<u8> = (0..4 << 20).map(|index: u32| (index % 251) as u8).collect();
+        tokio::join!(pass(&mut client, &mut server, &bytes), meanwhile);
+    });
+}
+
+#[test]
 fn a_client_opens_its_device_before_the_listener_waits_for_it() {
     on_verbs(async |net| {
         let listener = TcpListener::bind(LOOPBACK).await.unwrap();
