@@ -97,6 +97,11 @@ impl Checker {
     }
 
     #[inline]
+    pub fn is_watching(&self) -> bool {
+        self.watching
+    }
+
+    #[inline]
     pub fn note_placement(&mut self, spans: &[Span]) {
         if self.watching {
             for &span in spans {

@@ -111,9 +111,15 @@ impl Cq {
 
     /// Whether a successful completion needs nothing but a place.
     #[inline]
-    fn just_queues(&self) -> bool {
+    pub(super) fn just_queues(&self) -> bool {
         self.len() < self.config.capacity as usize
             && !(self.is_armed() || self.broken || self.config.timestamps)
+    }
+
+    /// Adds an entry to one that [`just_queues`](Self::just_queues).
+    #[inline(always)]
+    pub(super) fn push(&mut self, completion: Completion, release: Release) {
+        self.entries.push_back((completion, release));
     }
 
     pub fn is_armed(&self) -> bool {
@@ -235,7 +241,7 @@ impl State {
             completion.status == Status::Success && !self.has_faults() && !self.is_tracing();
         match self.cqs.get_mut(id) {
             Some(cq) if is_plain && cq.just_queues() => {
-                cq.entries.push_back((completion, release));
+                cq.push(completion, release);
                 self.counters.completions += 1;
             }
             _ => self.complete_in_full(id, completion, release),

@@ -95,7 +95,7 @@ pub(super) struct Region {
 }
 
 impl Region {
-    #[inline]
+    #[inline(always)]
     pub fn span(&self, address: u64, length: u64, need: Access) -> Option<Span> {
         let offset = address.checked_sub(self.spec.base)?;
         if offset > self.spec.length || length > self.spec.length - offset {
@@ -188,7 +188,7 @@ impl Memory {
     }
 
     #[inline(always)]
-    fn local(&self, domain: Domain, sge: &Sge, write: bool) -> Option<Span> {
+    pub fn local(&self, domain: Domain, sge: &Sge, write: bool) -> Option<Span> {
         let need = if write { Access::LOCAL_WRITE } else { Access::NONE };
         let region = self.region(sge.key)?;
         let allowed = region.spec.domain == domain && region.spec.access.contains(need);

@@ -57,7 +57,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError, Weak};
 pub(crate) use checker::{print, report_stray, trace};
 pub(crate) use completion::{Completion, CqConfig, CqId};
 pub(crate) use events::{Event, EventKind, EventsId};
-pub(crate) use link::private_part;
+pub(crate) use link::{ShortRequest, private_part};
 pub(crate) use memory::{Access, Backing, Domain, RegionSpec};
 pub(crate) use migration::{Alternate, Migration};
 pub(crate) use objects::{Handle, Object, Owner, enter, enter_infallible};

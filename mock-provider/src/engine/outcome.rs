@@ -171,6 +171,10 @@ impl State {
         let hostile = self.is_hostile();
         let queue = &mut self.queues[id];
         let work = match queue.flying.front() {
+            Some(first) if first.ends_unseen() && queue.config.ordered => {
+                self.retire_unseen(id);
+                return true;
+            }
             Some(first) if first.is_concluded() && queue.config.ordered => queue.flying.pop_front(),
             Some(first) if first.is_concluded() => {
                 if queue.config.completes_in_order {
@@ -190,6 +194,23 @@ impl State {
             self.set_state(id, state);
         }
         true
+    }
+
+    /// Ends the oldest request of an ordered queue, which [`ends_unseen`](Work::ends_unseen). On an
+    /// immediate fabric, where nobody looks between steps, the like ones after it go too.
+    fn retire_unseen(&mut self, id: QueueId) {
+        let most = if self.is_immediate() { usize::MAX } else { 1 };
+        let (queue, mut count) = (&mut self.queues[id], 0);
+        while count < most
+            && queue.flying.front().is_some_and(|work| work.ends_unseen())
+            && let Some(work) = queue.flying.pop_front()
+        {
+            self.memory.count_users(&work.sges, -1);
+            queue.tally(work.request.op, Status::Success);
+            self.spares.give(work);
+            count += 1;
+        }
+        queue.finish_with_slots(count as u32);
     }
 
     /// Completes one request or receive of a failed queue, and tells whether there was one.
@@ -231,11 +252,7 @@ impl State {
         if slots > 0 {
             queue.tally(work.request.op, status);
         }
-        if queue.config.slots_free_on_poll {
-            queue.unreported += slots
-        } else {
-            queue.used -= slots
-        }
+        queue.finish_with_slots(slots);
         if status == Status::Success && !work.request.signaled {
             if !queue.config.ordered {
                 // No later completion would say anything about it.

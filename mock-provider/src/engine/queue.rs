@@ -258,6 +258,18 @@ impl Queue {
         self.finished[op as usize][usize::from(status != Status::Success)] += 1;
     }
 
+    /// Whether a message that it answers needs no event, and cuts no other short.
+    #[inline(always)]
+    pub(super) fn takes_whole_messages(&self) -> bool {
+        (self.state == QueueState::Ready || self.established) && self.arrivals.is_empty()
+    }
+
+    /// Frees the slots of finished requests, or leaves that to the next completion.
+    #[inline]
+    pub(super) fn finish_with_slots(&mut self, slots: u32) {
+        if self.config.slots_free_on_poll { self.unreported += slots } else { self.used -= slots }
+    }
+
     /// How many requests have not completed.
     pub fn unfinished(&self) -> usize {
         self.flying.len() + self.stalled.len() + self.waiting.len()

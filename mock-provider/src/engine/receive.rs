@@ -100,12 +100,44 @@ impl ReceiveQueue {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn matches(work: &Work, packet: &Packet) -> bool {
     let wanted = &work.request;
     wanted.tagged == packet.has(Packet::TAGGED)
         && (!wanted.tagged || (wanted.tag ^ packet.address) & !work.ignore == 0)
         && work.source.is_none_or(|source| source == packet.from)
+}
+
+impl Completion {
+    /// The success of an arrival, which consumed `work` if that is some.
+    #[inline(always)]
+    pub(super) fn of_arrival(
+        queue: QueueId,
+        number: u32,
+        work: Option<&Work>,
+        packet: Option<&Packet>,
+    ) -> Self {
+        let (status, op) = (Status::Success, Op::Receive);
+        let mut completion = Self { status, op, queue, number, ..Self::default() };
+        if let Some(packet) = packet {
+            if packet.op == Op::Write {
+                completion.op = Op::ReceiveWrite;
+            }
+            completion.length = packet.total;
+            completion.immediate = packet.has(Packet::IMMEDIATE).then_some(packet.immediate);
+            completion.invalidated = packet.has(Packet::INVALIDATE).then_some(packet.key);
+            completion.solicited = packet.has(Packet::SOLICITED);
+            (completion.from, completion.tag, completion.token) =
+                (packet.from, packet.address, packet.token);
+        }
+        if let Some(work) = work {
+            (completion.id, completion.user, completion.has_request) =
+                (work.id, work.request.user, true);
+            completion.buffer = work.sges.first().map_or(0, |sge| sge.address);
+            completion.capacity = work.length;
+        }
+        completion
+    }
 }
 
 impl State {
@@ -299,31 +331,11 @@ impl State {
     ) {
         let queue = &self.queues[id];
         let (cq, receives) = (queue.config.receive_cq, queue.config.receives);
-        let mut completion = Completion {
-            status,
-            op: Op::Receive,
-            queue: id,
-            number: queue.number(),
-            ..Default::default()
-        };
-        if let Some(packet) = packet {
-            if packet.op == Op::Write {
-                completion.op = Op::ReceiveWrite;
-            }
-            completion.length = packet.total;
-            completion.immediate = packet.has(Packet::IMMEDIATE).then_some(packet.immediate);
-            completion.invalidated = packet.has(Packet::INVALIDATE).then_some(packet.key);
-            completion.solicited = packet.has(Packet::SOLICITED);
-            (completion.from, completion.tag, completion.token) =
-                (packet.from, packet.address, packet.token);
-        }
+        let arrival = Completion::of_arrival(id, queue.number(), work.as_deref(), packet);
+        let completion = Completion { status, ..arrival };
         self.queues[id].tally(completion.op, status);
         let mut release = Release::default();
         if let Some(work) = work {
-            (completion.id, completion.user, completion.has_request) =
-                (work.id, work.request.user, true);
-            completion.buffer = work.sges.first().map_or(0, |sge| sge.address);
-            completion.capacity = work.length;
             match self.receives.get_mut(receives) {
                 Some(queue) if queue.config.slots_free_on_poll => {
                     release.receive_slot = Some(receives)

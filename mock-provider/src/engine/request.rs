@@ -147,6 +147,14 @@ impl Work {
     pub fn is_concluded(&self) -> bool {
         self.progress.status.is_some()
     }
+
+    /// Whether it has succeeded, gets no completion, and has only its slot and its buffers to give up.
+    #[inline(always)]
+    pub fn ends_unseen(&self) -> bool {
+        !self.request.signaled
+            && self.progress.status == Some(Status::Success)
+            && !(self.progress.bounced || self.request.weightless || self.watched_since.is_some())
+    }
 }
 
 #[derive(Default)]
@@ -173,7 +181,7 @@ impl Spares {
         (work, length)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, mut work: Box<Work>) {
         if work.inline.capacity() > 1 << 16 {
             work.inline = Vec::new();

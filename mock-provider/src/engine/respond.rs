@@ -71,8 +71,7 @@ impl State {
         let is_plain = packet.length == packet.total
             && packet.total <= queue.config.mtu
             && !packet.has(Packet::INVALIDATE)
-            && queue.state() == QueueState::Ready
-            && queue.arrivals.is_empty()
+            && queue.takes_whole_messages()
             && !self.has_faults();
         let receives = queue.config.receives;
         let next = self.receives.get_mut(receives).and_then(|queue| queue.posted.front_mut());
@@ -124,7 +123,7 @@ impl State {
 
     /// The queue that answers a packet.
     #[inline(always)]
-    fn addressee(&self, packet: &Packet) -> Result<QueueId, Verdict> {
+    pub(super) fn addressee(&self, packet: &Packet) -> Result<QueueId, Verdict> {
         let found = self.find_queue(packet.to.number).map(|id| (id, &self.queues[id]));
         let found = found.filter(|(_, queue)| {
             !queue.dead

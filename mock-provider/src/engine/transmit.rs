@@ -260,7 +260,7 @@ impl State {
 impl Queue {
     /// The next packet of a request, carrying all that is left of it.
     #[inline(always)]
-    fn packet(&self, work: &Work, route: Route) -> Packet {
+    pub(super) fn packet(&self, work: &Work, route: Route) -> Packet {
         let request = &work.request;
         let flag = |set: bool, flag: u8| if set { flag } else { 0 };
         Packet {

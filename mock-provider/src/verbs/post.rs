@@ -14,7 +14,7 @@ use super::srq::Srq;
 use super::{Model, argument, require};
 use crate::engine::{
     Access, Address, Binding, Handle, Op, QueueState, Receive, ReceiveId, Request, Result, Route,
-    Sge, State, enter, span,
+    Sge, ShortRequest, State, enter, span,
 };
 use crate::{Rule, Status};
 
@@ -257,6 +257,30 @@ pub(super) fn is_early(state: &State, qp: Handle<Qp>) -> bool {
     )
 }
 
+/// A request that [`check`] would pass as it is.
+#[inline(always)]
+unsafe fn as_short(qp: Handle<Qp>, wr: &ibv_send_wr) -> Option<ShortRequest> {
+    let (op, remote_address, key) = match wr.opcode {
+        Opcode::IBV_WR_SEND => (Op::Send, 0, 0),
+        Opcode::IBV_WR_RDMA_WRITE => (Op::Write, wr.wr.rdma.remote_addr, wr.wr.rdma.rkey),
+        _ => return None,
+    };
+    let is_plain = wr.send_flags & !Flag::IBV_SEND_SIGNALED.0 == 0
+        && (wr.num_sge == 1 && qp.init.cap.max_send_sge > 0);
+    let element =
+        is_plain.then(|| wr.sg_list.as_ref())?.filter(|it| it.length <= qp.max_message)?;
+    let signaled = wr.send_flags != 0 || qp.init.sq_sig_all != 0;
+    Some(ShortRequest { id: wr.wr_id, op, sge: sge(element), remote_address, key, signaled })
+}
+
+#[inline(never)]
+unsafe fn send_one(state: &mut State, qp: Handle<Qp>, wr: &ibv_send_wr) -> Result<()> {
+    let checked = check(state, qp, wr)?;
+    state.admit(qp.id, 1).inspect_err(|_| note_wedge(state, qp))?;
+    checked.enqueue(state, qp);
+    Ok(())
+}
+
 #[inline(always)]
 unsafe fn send_list(
     state: &mut State,
@@ -275,11 +299,10 @@ unsafe fn send_list(
         list,
         refused,
         |wr| wr.next,
-        |wr| {
-            let checked = check(state, qp, wr)?;
-            state.admit(qp.id, 1).inspect_err(|_| note_wedge(state, qp))?;
-            checked.enqueue(state, qp);
-            Ok(())
+        #[inline(always)]
+        |wr| match as_short(qp, wr).and_then(|short| state.send_short(qp.id, short)) {
+            Some(()) => Ok(()),
+            None => send_one(state, qp, wr),
         },
     );
     if early && result.is_ok() {

@@ -67,7 +67,7 @@ impl Channel {
     }
 
     /// After writing or reading: wakes the other side if it sleeps and has a reason to care.
-    #[inline]
+    #[inline(always)]
     pub fn signal(&self, wrote: bool) {
         fence(SeqCst);
         let listening = self.listening(1 - self.side);

@@ -13,7 +13,7 @@ use crate::engine::{Map, Migration, Op, State};
 #[derive(Default)]
 pub(super) struct Inbound {
     /// The attempt of each requester that has been refused.
-    refused: Map<u32, u32>,
+    pub refused: Map<u32, u32>,
     /// How much of the read at the head of the ring has been answered.
     answered: u32,
     /// An acknowledgement that the next request's may make needless.
@@ -21,7 +21,7 @@ pub(super) struct Inbound {
     /// Requests to tell of a receive, as soon as there is room.
     ready: VecDeque<Waiter>,
     wrote: bool,
-    is_streaming: bool,
+    pub is_streaming: bool,
 }
 
 impl Link {
@@ -55,7 +55,7 @@ impl Link {
 
     /// Answers a reliable packet, and tells whether that is the end of it.
     #[inline(always)]
-    fn reply(&mut self, packet: &Packet, verdict: Verdict) -> bool {
+    pub(super) fn reply(&mut self, packet: &Packet, verdict: Verdict) -> bool {
         let same =
             |done: Reply| (done.number, done.attempt) == (packet.from.number, packet.attempt);
         if !matches!(verdict, Verdict::Accepted) || !self.inbound.done.is_some_and(same) {
@@ -114,9 +114,11 @@ impl State {
         self.network.serving = Some(id);
         while records > 0
             && bytes > 0
-            && let Some(moved) = self.take_request(id)
+            && self.network.links[id].channel.reader.has_record()
+            && let Some((count, moved)) =
+                self.take_messages(id, records).or_else(|| Some((1, self.take_request(id)?)))
         {
-            (records, bytes) = (records - 1, bytes.saturating_sub(moved as usize));
+            (records, bytes) = (records - count, bytes.saturating_sub(moved));
         }
         self.network.serving = None;
         let (link, is_full) = (&mut self.network.links[id], records == 0 || bytes == 0);
@@ -127,13 +129,11 @@ impl State {
         is_full
     }
 
-    /// Gives the number of bytes that it moved, if there was a request and room to answer it.
-    #[inline(always)]
-    fn take_request(&mut self, id: LinkId) -> Option<u32> {
+    /// Takes the request at the head of a link if there is room to answer it, and gives the number of
+    /// bytes that it moved.
+    #[inline(never)]
+    fn take_request(&mut self, id: LinkId) -> Option<usize> {
         let link = &mut self.network.links[id];
-        if !link.channel.reader.has_record() {
-            return None;
-        }
         let record = link.channel.reader.peek().and_then(|(header, bytes)| {
             let packet = wire::decode_request(&header, bytes.length as u32)?;
             (block_of(packet.to.number) == link.block).then_some((packet, bytes))
@@ -165,7 +165,7 @@ impl State {
         if finished {
             self.network.links[id].channel.reader.pop(bytes);
         }
-        Some(packet.length + answer)
+        Some((packet.length + answer) as usize)
     }
 
     #[inline(always)]

@@ -19,6 +19,7 @@ mod inbound;
 mod outbound;
 mod pace;
 mod ring;
+mod shortcut;
 mod socket;
 mod wire;
 
@@ -30,6 +31,7 @@ use std::sync::atomic::{Ordering, fence};
 use channel::Channel;
 use folder::Folder;
 pub(crate) use folder::private_part;
+pub(crate) use shortcut::ShortRequest;
 use socket::Socket;
 
 use super::checker::print;
@@ -45,6 +47,8 @@ pub(super) const BLOCK_SIZE: u32 = 1 << 12;
 const BATCH: (usize, usize) = (64, 64 << 10);
 /// How many batches are taken from a link at one look.
 const BATCHES: usize = 8;
+/// The longest request whose cost is not mostly that of its bytes.
+const SHORT: u32 = 4096;
 
 pub(super) fn block_of(number: u32) -> Block {
     (number / BLOCK_SIZE).min(BLOCKS.into()) as Block

@@ -6,7 +6,7 @@ use super::channel::Channel;
 use super::ring::CHUNK;
 use super::socket::Socket;
 use super::wire::{self, Answer, Reply};
-use super::{BATCH, BLOCK_SIZE, Block, Link, LinkId, block_of};
+use super::{BATCH, BLOCK_SIZE, Block, Link, LinkId, SHORT, block_of};
 use crate::Status;
 use crate::engine::packet::{Packet, Payload, Verdict};
 use crate::engine::request::Work;
@@ -15,12 +15,28 @@ use crate::engine::{QueueId, QueueState, State, os, trace};
 
 /// This many unanswered requests make a stream, if the next is no longer than `SHORT`.
 const STREAM: usize = 4;
-const SHORT: u32 = 4096;
 
 #[derive(Default)]
 pub(super) struct Outbound {
     /// Queues that wait for room.
     blocked: Vec<QueueId>,
+}
+
+impl Link {
+    /// Writes a packet for which there is room. `unanswered` requests of its queue are ahead of it.
+    #[inline(always)]
+    pub(super) fn write_request(&mut self, mut packet: Packet, spans: &[Span], unanswered: usize) {
+        if unanswered >= STREAM && packet.total <= SHORT {
+            packet.flags |= Packet::STREAMING;
+        }
+        self.channel.writer.push(
+            &wire::encode_request(&packet),
+            packet.length,
+            #[inline(always)]
+            |to| self.bulk.fill(spans, packet.offset as usize, to),
+        );
+        self.channel.signal(true);
+    }
 }
 
 impl State {
@@ -74,9 +90,6 @@ impl State {
         }
         packet.length = packet.length.min(CHUNK);
         let unanswered = self.queues[id].flying.len();
-        if unanswered >= STREAM && packet.total <= SHORT {
-            packet.flags |= Packet::STREAMING;
-        }
         let link = &mut self.network.links[link];
         if !link.has_room(packet.length) {
             if !link.outbound.blocked.contains(&id) {
@@ -87,10 +100,7 @@ impl State {
         }
         let operands = [Span::of(&work.inline)];
         let spans = if fetches { &operands[..] } else { &work.spans };
-        link.channel.writer.push(&wire::encode_request(&packet), packet.length, |to| {
-            link.bulk.fill(spans, packet.offset as usize, to);
-        });
-        link.channel.signal(true);
+        link.write_request(packet, spans, unanswered);
         work.progress.to = packet.to;
         if !packet.is_last() {
             work.progress.sent += packet.length;

@@ -142,11 +142,12 @@ impl Writer {
 
     /// Whether a record of `length` bytes fits, and an empty one besides. If not, the reader is
     /// asked to say when it has made room.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, length: u32) -> bool {
         self.fits(length) || self.ask_for_room(length)
     }
 
+    #[inline(never)]
     fn ask_for_room(&mut self, length: u32) -> bool {
         self.refresh();
         let wants_room = &self.cursor.lane().wants_room.0;

@@ -48,7 +48,7 @@ pub(super) fn decode_request(header: &Header, length: u32) -> Option<Packet> {
     let op = *OPS.get(usize::from(op))?;
     let length = length.checked_sub(if flags & Packet::GROUP != 0 { 16 } else { 0 })?;
     let sound = if op.fetches() { offset == 0 } else { offset.checked_add(length)? <= total };
-    sound.then(|| Packet {
+    sound.then_some(Packet {
         op,
         flags,
         protocol,
@@ -69,6 +69,21 @@ pub(super) fn decode_request(header: &Header, length: u32) -> Option<Packet> {
         immediate: header[7],
         link: None,
     })
+}
+
+/// Whether a request is a reliable send that names no tag, key or group, of a queue that never migrates.
+#[inline(always)]
+pub(super) fn is_plain_message(header: &Header) -> bool {
+    const HARMLESS: u8 = Packet::IMMEDIATE | Packet::SOLICITED | Packet::STREAMING;
+    let [op, flags, _, path] = split(header[0]).1.to_le_bytes();
+    (op, flags & !HARMLESS, path & 3) == (Op::Send as u8, Packet::RELIABLE, Migration::Unused as u8)
+}
+
+/// Whether two requests agree in their queues, devices, protocol, secret and attempt.
+#[inline(always)]
+pub(super) fn have_same_ends(one: &Header, other: &Header) -> bool {
+    let ends = |it: &Header| (it[0] >> 48, it[1], split(it[2]).0, it[5]);
+    ends(one) == ends(other)
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -70,6 +70,50 @@ fn requests_behind_a_late_receive_take_effect_once_and_in_order() {
     }
 }
 
+/// A manual responder takes each message by itself, and an immediate one takes them in runs.
+#[test]
+fn a_stream_of_short_messages_ends_alike_at_whatever_is_unusual() {
+    let bytes = |id: u64| vec![id as u8 + 1; 8 + id as usize];
+    for (t, is_short) in
+        [false, true].into_iter().flat_map(|it| every_timing().map(move |t| (t, it)))
+    {
+        let (a, b) = t.pair();
+        a.deliver(&b, 9);
+        b.expect(9, SUCCESS);
+        let place = |end: &End, id: u64, length| end.memory.sge(64 * id as usize, length);
+        (0..7).for_each(|id| b.receive_into(id, place(&b, id, 64)));
+        if is_short {
+            b.receive_into(7, place(&b, 7, 4));
+        }
+        let sends = (0..8).map(|id| {
+            a.memory.write(64 * id as usize, &bytes(id));
+            let send = request(SEND, id, &[place(&a, id, bytes(id).len())]);
+            match id {
+                6 => ibv_send_wr { opcode: SEND_IMM, ..send }.immediate(66),
+                _ => send.unsignalled(),
+            }
+        });
+        assert_eq!(a.try_post(sends), (0, None));
+        assert_eq!(a.try_post([a.wr(SEND, 8, 8)]), (ENOMEM, Some(8)));
+        a.expect(6, SUCCESS);
+        for id in 0..7 {
+            let received = b.expect(id, SUCCESS);
+            assert_eq!(b.memory.read(64 * id as usize, received.byte_len as usize), bytes(id));
+            assert_eq!(has_flag(&received, ibv_wc_flags::IBV_WC_WITH_IMM), id == 6);
+        }
+        if is_short {
+            a.expect(7, REM_INV_REQ);
+            b.expect(7, ibv_wc_status::IBV_WC_LOC_LEN_ERR);
+        } else {
+            b.expect_nothing();
+            b.receive(7, 64);
+            assert_eq!(b.expect(7, SUCCESS).byte_len as usize, bytes(7).len());
+            a.run(a.wr(WRITE, 8, 8).to(&b.memory), SUCCESS);
+        }
+        assert_eq!([a, b].map(|end| unsafe { t.lib.ibv_dereg_mr(end.memory.mr) }), [0; 2]);
+    }
+}
+
 #[test]
 fn nothing_behind_a_failure_takes_effect() {
     for t in every_timing() {
