@@ -44,7 +44,13 @@ where
     R: Returned<Value = c_int>,
 {
     let (returned, errno) = errno::capture(make);
-    match returned.present()? {
+    outcome(call, returned.present(), errno)
+}
+
+/// Out of line, since it would be most of each call's code.
+#[inline(never)]
+fn outcome(call: &'static str, code: Result<c_int>, errno: c_int) -> Result<()> {
+    match code? {
         0 => Ok(()),
         -1 => Err(Error::os(call, errno)),
         code => Err(Error::os(call, code.saturating_abs())),

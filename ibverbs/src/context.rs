@@ -107,6 +107,7 @@ impl Context {
 }
 
 /// Keeps `parent` for ever if its child could not be destroyed.
+#[inline(never)]
 pub(crate) fn leak_unless<T: Clone>(parent: &T, child: &str, destroyed: Result<()>) {
     if let Err(error) = destroyed {
         leak(parent.clone(), child, &error);

@@ -50,6 +50,7 @@ impl AddressHandle {
 }
 
 impl Drop for Shared {
+    #[inline(never)]
     fn drop(&mut self) {
         // SAFETY: every request that named it held it.
         let destroyed = status("ibv_destroy_ah", || unsafe {

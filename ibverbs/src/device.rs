@@ -89,7 +89,7 @@ impl Device {
     pub fn named_in(library: &Library, name: &str) -> Result<Self> {
         let devices = devices_in(library)?;
         devices.iter().find(|device| device.name() == name).cloned().ok_or_else(|| {
-            let names: Vec<_> = devices.iter().map(Self::name).collect();
+            let names: Vec<_> = devices.iter().map(|device| device.name().to_owned()).collect();
             let error = Error::new(
                 ErrorKind::NoDevice,
                 "named",

@@ -115,6 +115,7 @@ pub(crate) fn remote_flags(access: Access) -> u32 {
 }
 
 #[cold]
+#[inline(never)]
 pub(crate) fn lacks(call: &'static str, feature: &str) -> Error {
     Error::new(ErrorKind::Unsupported, call, format!("the device has no {feature}"))
 }

@@ -3,7 +3,7 @@
 //! A destroy blocks while one of its object's events is unacknowledged, so each event is translated
 //! and acknowledged as it is read. Pollers read them too, while they wait for a queue pair to drain.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
@@ -74,7 +74,7 @@ pub(crate) struct Hub(Mutex<Audience>);
 struct Audience {
     is_nonblocking: bool,
     /// By the address of the C object.
-    objects: BTreeMap<usize, (ConnectionId, Arc<Signal>)>,
+    objects: HashMap<usize, (ConnectionId, Arc<Signal>)>,
     subscribers: Subscribers<Event>,
 }
 
@@ -96,6 +96,7 @@ impl Watch {
 }
 
 impl Drop for Watch {
+    #[inline(never)]
     fn drop(&mut self) {
         let objects = &mut lock(&self.context.hub().0).objects;
         // A newer object may have the address already.

@@ -1,6 +1,7 @@
 //! The one error type of all fabrics.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use rdma_sys_support::LoadError;
@@ -64,7 +65,8 @@ pub struct Error(Repr);
 enum Repr {
     // Back-pressure is routine, so it must not allocate.
     Fixed(&'static Report),
-    Owned(Box<Report>),
+    // A `Box` would put the whole report's drop code wherever an error may be dropped.
+    Owned(Arc<Report>),
 }
 
 #[derive(Clone)]
@@ -112,13 +114,17 @@ impl Error {
         }
     }
 
-    fn amend(self, change: impl FnOnce(&mut Report)) -> Self {
-        let mut report = match self.0 {
-            Repr::Fixed(report) => Box::new(report.clone()),
-            Repr::Owned(report) => report,
-        };
+    // Errors are made in many places, and each inlined copy would lengthen the build.
+    #[inline(never)]
+    fn owned(kind: ErrorKind, call: &'static str, cause: Cow<'static, str>) -> Self {
+        Self(Repr::Owned(Arc::new(Report { kind, call, cause, errno: None, cure: None })))
+    }
+
+    #[inline(never)]
+    fn amend(self, change: &mut dyn FnMut(&mut Report)) -> Self {
+        let mut report = self.report().clone();
         change(&mut report);
-        Self(Repr::Owned(report))
+        Self(Repr::Owned(Arc::new(report)))
     }
 }
 
@@ -127,8 +133,7 @@ impl Error {
 impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, call: &'static str, cause: impl Into<Cow<'static, str>>) -> Self {
-        let cause = cause.into();
-        Self(Repr::Owned(Box::new(Report { kind, call, cause, errno: None, cure: None })))
+        Self::owned(kind, call, cause.into())
     }
 
     #[cold]
@@ -173,16 +178,18 @@ impl Error {
         Self(Repr::Fixed(&QUEUE_FULL))
     }
 
+    #[inline(never)]
     pub fn with_cure(self, cure: impl Into<Cow<'static, str>>) -> Self {
-        self.amend(|report| report.cure = Some(cure.into()))
+        let mut cure = Some(cure.into());
+        self.amend(&mut |report| report.cure = cure.take())
     }
 
     pub fn with_kind(self, kind: ErrorKind) -> Self {
-        self.amend(|report| report.kind = kind)
+        self.amend(&mut |report| report.kind = kind)
     }
 
     pub fn with_errno(self, errno: i32) -> Self {
-        self.amend(|report| report.errno = Some(errno))
+        self.amend(&mut |report| report.errno = Some(errno))
     }
 }
 

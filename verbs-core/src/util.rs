@@ -21,12 +21,18 @@ pub fn unlikely() {}
 #[cold]
 pub fn leak<T>(what: T, name: &str, reason: &dyn Display) {
     std::mem::forget(what);
+    warn_of_leak(name, reason);
+}
+
+#[inline(never)]
+fn warn_of_leak(name: &str, reason: &dyn Display) {
     warn(format_args!("leaking {name}, which the device may still use: {reason}"));
 }
 
 /// Logs a warning, and never unwinds: its callers are halfway through teardown, and a logger is the
 /// user's code.
 #[cold]
+#[inline(never)]
 pub fn warn(message: Arguments<'_>) {
     // The panic hook has reported it, and dropping its payload could panic again.
     std::mem::forget(catch_unwind(AssertUnwindSafe(|| log::warn!("{message}"))));
@@ -57,6 +63,7 @@ pub fn checked_range(
 }
 
 #[cold]
+#[inline(never)]
 pub(crate) fn out_of_range(call: &'static str, start: u128, end: u128, len: usize) -> Error {
     let cause = format!("the range {start}..{end} is not within {len} bytes");
     Error::new(ErrorKind::OutOfRange, call, cause)

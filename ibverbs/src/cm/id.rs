@@ -52,6 +52,7 @@ impl AsFd for Channel {
 }
 
 impl Drop for Channel {
+    #[inline(never)]
     fn drop(&mut self) {
         // SAFETY: every identifier on it held it, so none is left.
         unsafe { self.library.rdma_destroy_event_channel(self.raw.get()) };
@@ -223,6 +224,7 @@ fn ip_address(address: Option<SocketAddr>) -> Result<SocketAddr> {
 }
 
 impl Drop for Id {
+    #[inline(never)]
     fn drop(&mut self) {
         // SAFETY: the library made no queue pair for it, and no event is unacknowledged.
         let destroyed =

@@ -182,6 +182,7 @@ macro_rules! waitable {
 }
 use waitable;
 
+#[inline(never)]
 fn sleep(fd: BorrowedFd<'_>, deadline: Deadline) -> Result<()> {
     match wait_readable(fd, deadline)? {
         true => Ok(()),

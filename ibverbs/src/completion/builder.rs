@@ -173,6 +173,7 @@ impl fmt::Debug for CompletionQueueHandle {
 }
 
 impl Drop for Shared {
+    #[inline(never)]
     fn drop(&mut self) {
         // SAFETY: the poller and every queue pair held it, and all events have been acknowledged.
         let destroyed = status("ibv_destroy_cq", || unsafe {

@@ -58,6 +58,7 @@ impl Channel {
 }
 
 impl Drop for Channel {
+    #[inline(never)]
     fn drop(&mut self) {
         // SAFETY: its completion queue was destroyed first, or never made.
         let destroyed = status("ibv_destroy_comp_channel", || unsafe {

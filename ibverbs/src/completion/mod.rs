@@ -185,6 +185,7 @@ impl CompletionQueue {
 verbs_core::pollable!(Details, |_| true);
 
 impl Drop for CompletionQueue {
+    #[inline(never)]
     fn drop(&mut self) {
         let reader = self.reader;
         // SAFETY: as in `poll`.

@@ -51,6 +51,7 @@ impl Reader {
 
 /// How many records a poll wrote whose result is no plain count.
 #[cold]
+#[inline(never)]
 fn cut_short(code: c_int) -> Result<usize> {
     match code.wrapping_sub(CUT_SHORT) as u32 as usize {
         count @ ..BATCH => Ok(count),

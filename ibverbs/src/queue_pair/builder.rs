@@ -1,12 +1,13 @@
 //! Creating queue pairs.
 
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use verbs_core::provider::{Connection, QueueConfig, Registrar, random_u64, with_fresh_number};
 
 use super::descriptor::MAX_NUMBER;
 use super::endpoint::{Endpoint, Handle, Local};
-use super::{Core, Init};
+use super::{Core, Init, Owner};
 use crate::call::{pointer, within};
 use crate::domain::lacks;
 use crate::post::{Limits, Receiver, Sender};
@@ -184,7 +185,11 @@ impl QueuePairBuilder {
     }
 
     fn build_any<T: Transport>(&self) -> Result<QueuePair<T, Init>> {
-        let (capacity, local) = (self.checked_capacity(T::KIND)?, self.local(T::KIND)?);
+        Ok(QueuePair { core: self.build_core(T::KIND)?, kind: PhantomData })
+    }
+
+    fn build_core(&self, kind: TransportKind) -> Result<Owner> {
+        let (capacity, local) = (self.checked_capacity(kind)?, self.local(kind)?);
         let context = self.domain.context();
         // SAFETY: the context is open, and its table never changes.
         let operations = unsafe { &(*context.as_raw()).ops };
@@ -206,7 +211,7 @@ impl QueuePairBuilder {
         let sends = open(&self.send_queue, capacity.max_send_wr, capacity.max_send_sge, true)?;
         let receives = open(&self.recv_queue, capacity.max_recv_wr, capacity.max_recv_sge, false)?;
         let (handle, route) = with_fresh_number(|| {
-            let handle = self.create(T::KIND, capacity)?;
+            let handle = self.create(kind, capacity)?;
             let Some(shared) = &self.shared else { return Ok(Ok((handle, None))) };
             let ledger = self.recv_queue.ledger();
             Ok(
@@ -224,7 +229,7 @@ impl QueuePairBuilder {
         receives.set_number(handle.number());
 
         let limits = Limits {
-            message: match T::KIND {
+            message: match kind {
                 TransportKind::Ud => local.mtu.bytes() as u32,
                 _ => local.port.attributes().max_message_size,
             },
@@ -233,7 +238,7 @@ impl QueuePairBuilder {
             read_depth: 0,
             has_atomics: context.attributes().atomics,
             is_iwarp: context.device().is_iwarp(),
-            is_reliable: T::KIND == TransportKind::Rc,
+            is_reliable: kind == TransportKind::Rc,
             domain,
         };
         // SAFETY: these are the driver's entries, and a core destroys the queue pair only as it ends.
@@ -244,9 +249,9 @@ impl QueuePairBuilder {
             )
         };
         let endpoint = Endpoint::new(handle, route, connection, local);
-        let queue_pair = QueuePair::new(Core { sender, receiver, endpoint });
-        queue_pair.core.endpoint.initialise()?;
-        Ok(queue_pair)
+        let core = Owner::new(Core { sender, receiver, endpoint });
+        core.endpoint.initialise()?;
+        Ok(core)
     }
 
     fn checked_capacity(&self, transport: TransportKind) -> Result<sys::ibv_qp_cap> {

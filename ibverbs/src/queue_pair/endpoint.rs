@@ -77,6 +77,7 @@ impl Handle {
 }
 
 impl Drop for Handle {
+    #[inline(never)]
     fn drop(&mut self) {
         if !self.is_spent
             && let Err(error) = self.end()

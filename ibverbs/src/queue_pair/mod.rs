@@ -48,10 +48,6 @@ pub(crate) struct Core {
 }
 
 impl<T: Transport, S: State> QueuePair<T, S> {
-    fn new(core: Core) -> Self {
-        Self { core: Owner::new(core), kind: PhantomData }
-    }
-
     /// The same queue pair, which the device has in state `N` now.
     pub(crate) fn into_state<N: State>(self) -> QueuePair<T, N> {
         QueuePair { core: self.core, kind: PhantomData }

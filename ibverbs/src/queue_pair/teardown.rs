@@ -170,7 +170,11 @@ impl Queues<'_> {
     }
 
     fn take_completions(self, id: crate::ConnectionId) -> Vec<Completion> {
-        self.given.into_iter().flat_map(|queue| queue.take_completions(id)).collect()
+        let mut all = Vec::new();
+        for queue in self.given {
+            all.append(&mut queue.take_completions(id));
+        }
+        all
     }
 }
 

@@ -34,7 +34,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -82,7 +82,7 @@ struct Desk {
     waker: Option<Waker>,
     mail: Vec<(Until, Task)>,
     /// Numbers whose route is open, or whose records may still be in the completion queue.
-    numbers: BTreeSet<u32>,
+    numbers: HashSet<u32>,
     new_routes: Vec<(u32, routes::Entry)>,
     attachments: Vec<(usize, Weak<shared::Attachment>)>,
 }
@@ -146,6 +146,7 @@ pub struct Room {
 }
 
 impl Drop for Room {
+    #[inline(never)]
     fn drop(&mut self) {
         lock(&self.book.desk).reserved -= self.entries;
     }
