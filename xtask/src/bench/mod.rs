@@ -7,25 +7,45 @@ mod pair;
 mod table;
 mod timings;
 
-use std::cell::OnceCell;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use crate::shell::{Result, cargo, run, workspace_root};
 use table::Row;
 
-type Part = fn(&Bench) -> Result<Vec<Row>>;
+struct Part {
+    name: &'static str,
+    measure: fn(&Bench) -> Result<Vec<Row>>,
+    example: Option<&'static str>,
+    needs_stand_ins: bool,
+}
 
-const PARTS: [(&str, Part); 9] = [
-    ("instructions", counts::instructions),
-    ("allocations", counts::allocations),
-    ("perftest", timings::perftest),
-    ("streams", timings::streams),
-    ("transfers", timings::transfers),
-    ("mock", timings::mock),
-    ("growth", growth::growth),
-    ("build", build::build),
-    ("peers", counts::peers),
+impl Part {
+    const fn new(name: &'static str, measure: fn(&Bench) -> Result<Vec<Row>>) -> Self {
+        Self { name, measure, example: None, needs_stand_ins: false }
+    }
+
+    const fn runs(self, example: &'static str) -> Self {
+        Self { example: Some(example), ..self }
+    }
+
+    const fn on_stand_ins(self) -> Self {
+        Self { needs_stand_ins: true, ..self }
+    }
+}
+
+/// Those that build come last, so that they disturb no timing.
+const PARTS: [Part; 9] = [
+    Part::new("instructions", counts::instructions).runs("yardstick"),
+    Part::new("allocations", counts::allocations).runs("yardstick"),
+    Part::new("perftest", timings::perftest).runs("perf").on_stand_ins(),
+    Part::new("streams", timings::streams).runs("stream_perf").on_stand_ins(),
+    Part::new("transfers", timings::transfers).runs("transfer_perf").on_stand_ins(),
+    Part::new("mock", timings::mock).on_stand_ins(),
+    Part::new("growth", growth::growth).runs("scale"),
+    Part::new("build", build::build),
+    Part::new("peers", counts::peers).runs("yardstick"),
 ];
 
 const FABRICS: [&str; 3] = ["verbs", "urma", "efa"];
@@ -35,7 +55,8 @@ struct Bench {
     /// How many times each timing is taken.
     rounds: usize,
     target: PathBuf,
-    stand_ins: OnceCell<PathBuf>,
+    /// A folder of `cargo xtask dist`.
+    stand_ins: PathBuf,
 }
 
 impl Bench {
@@ -43,21 +64,12 @@ impl Bench {
         self.target.join("bench").join(name)
     }
 
-    /// Builds an example with the default release settings, and gives its path.
     fn example(&self, name: &str) -> Result<PathBuf> {
-        run(cargo()
-            .args(["build", "--quiet", "--release", "--package", "rdma-examples"])
-            .args(["--example", name]))?;
-        Ok(self.target.join("release/examples").join(name))
+        built(self.target.join("release/examples").join(name))
     }
 
-    /// A folder of `cargo xtask dist`, which is made unless `--stand-ins` names one.
-    fn stand_ins(&self) -> Result<&PathBuf> {
-        let folder = self.scratch("stand-ins");
-        if self.stand_ins.get().is_none() {
-            crate::dist::dist(&folder, false)?;
-        }
-        Ok(self.stand_ins.get_or_init(|| folder))
+    fn stand_ins(&self) -> Result<PathBuf> {
+        built(self.stand_ins.clone())
     }
 
     /// Takes the figures once a round, so that a slow spell touches all of them, and gives each one's
@@ -72,39 +84,94 @@ impl Bench {
             rounds[rounds.len() / 2][index]
         }))
     }
+
+    /// Gives the round whose two figures have the median ratio. Two processes run twice as fast while
+    /// their cores share a cache, so a figure compares only with one that was taken right beside it.
+    fn median_pair(&self, mut round: impl FnMut() -> Result<[f64; 2]>) -> Result<[f64; 2]> {
+        let mut rounds = (0..self.rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
+        rounds.sort_by(|a, b| (a[0] / a[1]).total_cmp(&(b[0] / b[1])));
+        eprintln!("rounds, by ratio: {rounds:.2?}");
+        Ok(rounds[rounds.len() / 2])
+    }
 }
 
-/// A part that fails does not stop the others. A missed target is no failure.
-pub fn bench(arguments: &[String]) -> Result<()> {
-    let (mut rounds, stand_ins, mut names) = (5, OnceCell::new(), arguments);
-    while let [flag, value, rest @ ..] = names {
-        match flag.as_str() {
-            "--rounds" => {
-                let count = value.parse::<NonZeroUsize>();
-                rounds = count.map_err(|error| format!("--rounds: {error}"))?.get();
+fn built(path: PathBuf) -> Result<PathBuf> {
+    match path.exists() {
+        true => Ok(path),
+        false => Err(format!("{} has not been built", path.display()).into()),
+    }
+}
+
+/// With the default release settings.
+fn build_examples(parts: &[&Part]) -> Result<()> {
+    let examples = parts.iter().filter_map(|part| part.example);
+    let arguments: Vec<_> = examples.flat_map(|name| ["--example", name]).collect();
+    if arguments.is_empty() {
+        return Ok(());
+    }
+    run(cargo().args(["build", "--release", "--package", "rdma-examples"]).args(arguments))
+}
+
+struct Options {
+    rounds: usize,
+    stand_ins: Option<PathBuf>,
+    builds: bool,
+    measures: bool,
+    parts: Vec<&'static Part>,
+}
+
+impl Options {
+    fn parse(arguments: &[String]) -> Result<Self> {
+        let mut options =
+            Self { rounds: 5, stand_ins: None, builds: true, measures: true, parts: Vec::new() };
+        let (mut words, mut names) = (arguments.iter(), Vec::new());
+        let known = PARTS.each_ref().map(|part| part.name);
+        while let Some(word) = words.next() {
+            let mut value = || words.next().ok_or_else(|| format!("{word} needs a value"));
+            match word.as_str() {
+                "--rounds" => {
+                    let count = value()?.parse::<NonZeroUsize>();
+                    options.rounds = count.map_err(|error| format!("--rounds: {error}"))?.get();
+                }
+                "--stand-ins" => options.stand_ins = Some(value()?.into()),
+                "--no-build" => options.builds = false,
+                "--no-run" => options.measures = false,
+                name if known.contains(&name) => names.push(name),
+                name => return Err(format!("{name} is not one of: {}", known.join(" ")).into()),
             }
-            "--stand-ins" => _ = stand_ins.set(PathBuf::from(value)),
-            _ => break,
         }
-        names = rest;
+        let is_chosen = |part: &&Part| names.is_empty() || names.contains(&part.name);
+        options.parts = PARTS.iter().filter(is_chosen).collect();
+        Ok(options)
     }
-    let known = PARTS.map(|(name, _)| name);
-    if let Some(name) = names.iter().find(|name| !known.contains(&name.as_str())) {
-        return Err(format!("{name} is not one of: {}", known.join(" ")).into());
-    }
+}
+
+/// Builds all that the parts run, and only then measures. A part that fails does not stop the others.
+/// A missed target is no failure.
+pub fn bench(arguments: &[String]) -> Result<()> {
+    let Options { rounds, stand_ins, builds, measures, parts } = Options::parse(arguments)?;
     let target = std::env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into());
     let target = workspace_root().canonicalize()?.join(target);
-    let bench = Bench { rounds, target, stand_ins };
-    let (mut rows, mut failed) = (Vec::new(), Vec::new());
-    for (name, part) in PARTS {
-        if names.is_empty() || names.iter().any(|chosen| chosen == name) {
-            eprintln!("measuring: {name}");
-            match part(&bench) {
-                Ok(more) => rows.extend(more),
-                Err(error) => failed.push(format!("{name}: {error}")),
-            }
+    let our_stand_ins = target.join("bench/stand-ins");
+    if builds {
+        build_examples(&parts)?;
+        if stand_ins.is_none() && parts.iter().any(|part| part.needs_stand_ins) {
+            crate::dist::dist(&our_stand_ins, false)?;
         }
     }
-    table::print(&rows);
+    if !measures {
+        return Ok(());
+    }
+    let bench = Bench { rounds, target, stand_ins: stand_ins.unwrap_or(our_stand_ins) };
+    let mut failed = Vec::new();
+    table::print_head();
+    for Part { name, measure, .. } in parts {
+        let start = Instant::now();
+        match measure(&bench) {
+            Ok(rows) => table::print(&rows),
+            Err(error) => failed.push(format!("{name}: {error}")),
+        }
+        eprintln!("{name} took {:.0?}", start.elapsed());
+    }
     if failed.is_empty() { Ok(()) } else { Err(failed.join("\n").into()) }
 }

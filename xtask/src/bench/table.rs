@@ -36,8 +36,11 @@ fn rounded(figure: f64) -> String {
     format!("{figure:.decimals$}")
 }
 
-pub fn print(rows: &[Row]) {
+pub fn print_head() {
     println!("| Measure | Ours | Baseline | Ratio | Target | Met |\n|---|--:|---|--:|---|---|");
+}
+
+pub fn print(rows: &[Row]) {
     for Row { measure, ours, baseline, target } in rows {
         let (baseline, ratio) = match baseline {
             Some((name, figure)) => (format!("{} ({name})", rounded(*figure)), Some(ours / figure)),

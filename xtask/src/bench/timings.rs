@@ -20,14 +20,14 @@ impl Bench {
 
 pub fn perftest(bench: &Bench) -> Result<Vec<Row>> {
     let perf = bench.example("perf")?;
-    let [ours, theirs] = bench.medians(|| {
+    let [ours, theirs] = bench.median_pair(|| {
         let ours = bench.ours(&perf, "send-lat -s 64 -n 200000", "p50_us")?;
         Ok([ours, bench.perftest("ib_send_lat", "-s 64 -n 200000", 4)?])
     })?;
     let row = Row::new("`perf send-lat`, 64 B, µs", ours, Target::RatioAtMost(1.1));
     let mut rows = vec![row.beside("`ib_send_lat`", theirs)];
     for (name, size, count) in BULK {
-        let [ours, theirs] = bench.medians(|| {
+        let [ours, theirs] = bench.median_pair(|| {
             let ours = bench.ours(&perf, &format!("write-bw -s {size} -n {count}"), "mib_per_s")?;
             Ok([ours * GB_PER_MIB, bench.ib_write_bw(size, count)?])
         })?;
@@ -58,7 +58,7 @@ pub fn streams(bench: &Bench) -> Result<Vec<Row>> {
 pub fn transfers(bench: &Bench) -> Result<Vec<Row>> {
     let program = bench.example("transfer_perf")?;
     let row = |(name, size, count): (&str, usize, usize)| {
-        let [ours, theirs] = bench.medians(|| {
+        let [ours, theirs] = bench.median_pair(|| {
             let ours =
                 bench.ours(&program, &format!("--size {size} --iters {count}"), "gb_per_s")?;
             Ok([ours, bench.ib_write_bw(size, count)?])
@@ -83,21 +83,22 @@ const MOCK: [(&str, &str, &str, Target); 3] = [
 ];
 
 pub fn mock(bench: &Bench) -> Result<Vec<Row>> {
-    let commands: Vec<_> = MOCK.iter().flat_map(|&(_, ours, theirs, _)| [ours, theirs]).collect();
-    let said =
-        output(
-            Command::new(workspace_root().join("scripts/mock-speed"))
-                .arg(bench.stand_ins()?)
-                .args(["--only", &commands.join("|"), "--rounds", &bench.rounds.to_string()]),
-        )?;
-    let median = |command: &str| -> Result<f64> {
-        let cell =
-            said.lines().find(|line| line.contains(command)).and_then(|it| it.split('|').nth(3));
-        Ok(cell.ok_or_else(|| format!("mock-speed did not run {command}"))?.trim().parse()?)
-    };
-    let row = |(name, ours, theirs, target)| {
-        let row = Row::new(format!("The mock's {name}"), median(ours)?, target);
-        Ok(row.beside("UCX shared memory", median(theirs)?))
+    let row = |(name, ours, theirs, target): (&str, &str, &str, Target)| {
+        let [our_figure, their_figure] = bench.median_pair(|| {
+            let mut script = Command::new(workspace_root().join("scripts/mock-speed"));
+            script.arg(bench.stand_ins()?).args(["--rounds", "1", "--only"]);
+            let said = output(script.arg(format!("{ours}|{theirs}")))?;
+            Ok([figure_of(&said, ours)?, figure_of(&said, theirs)?])
+        })?;
+        let row = Row::new(format!("The mock's {name}"), our_figure, target);
+        Ok(row.beside("UCX shared memory", their_figure))
     };
     MOCK.into_iter().map(row).collect()
+}
+
+/// A command's figure in the table that `scripts/mock-speed` prints.
+fn figure_of(table: &str, command: &str) -> Result<f64> {
+    let line = table.lines().find(|line| line.contains(command));
+    let cell = line.and_then(|line| line.split('|').nth(3));
+    Ok(cell.ok_or_else(|| format!("mock-speed did not run {command}"))?.trim().parse()?)
 }
