@@ -267,8 +267,8 @@ unsafe fn as_short(qp: Handle<Qp>, wr: &ibv_send_wr) -> Option<ShortRequest> {
     };
     let is_plain = wr.send_flags & !Flag::IBV_SEND_SIGNALED.0 == 0
         && (wr.num_sge == 1 && qp.init.cap.max_send_sge > 0);
-    let element =
-        is_plain.then(|| wr.sg_list.as_ref())?.filter(|it| it.length <= qp.max_message)?;
+    let element = if is_plain { wr.sg_list.as_ref() } else { None };
+    let element = element.filter(|it| it.length <= qp.max_message)?;
     let signaled = wr.send_flags != 0 || qp.init.sq_sig_all != 0;
     Some(ShortRequest { id: wr.wr_id, op, sge: sge(element), remote_address, key, signaled })
 }
