@@ -12,7 +12,7 @@ use crate::domain::lacks;
 use crate::event::Watch;
 use crate::post::Receiver;
 use crate::{
-    CompletionQueue, ConnectionId, Error, ErrorKind, Payload, Pool, ProtectionDomain, Refused,
+    Completion, CompletionQueue, ConnectionId, Error, ErrorKind, Pool, ProtectionDomain, Refused,
     Result, Sink, sys,
 };
 
@@ -221,25 +221,38 @@ impl SharedReceiveQueue {
         self.handle.as_raw()
     }
 
-    /// Destroys it, and gives the payloads of the receives that never completed. `queues` are first
-    /// read, to let go of the queue pairs that have been closed.
+    /// Destroys it, and gives its unused receives as [`Cancelled`](ErrorKind::Cancelled) completions.
+    /// `queues` are first read, to let go of the queue pairs that have been closed.
     ///
-    /// It fails with [`ErrorKind::Busy`] while a handle, a builder or a queue pair remains, and the last
-    /// of those then destroys it. If the destroy fails, its buffers are leaked. A dropped queue pair
-    /// remains until it has drained, so [`close`](crate::QueuePair::close) the queue pairs first.
+    /// While a handle, a builder or a queue pair remains, it is refused as [`ErrorKind::Busy`] and comes
+    /// back. A dropped queue pair remains until it has drained, so [`close`](crate::QueuePair::close) the
+    /// queue pairs first. If the destroy fails, its buffers are leaked.
     #[doc(alias = "ibv_destroy_srq")]
     pub fn close<'a>(
         self,
         queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
-    ) -> Result<Vec<Payload>> {
+    ) -> Result<Vec<Completion>, Refused<Self>> {
+        if let Err(error) = queues.into_iter().try_for_each(CompletionQueue::catch_up) {
+            return Err(Refused::new(error, Some(self)));
+        }
         let shared = self.handle.0.clone();
         drop(self);
-        queues.into_iter().try_for_each(CompletionQueue::catch_up)?;
-        let busy = || {
-            Error::new(ErrorKind::Busy, "close", "a handle or a queue pair still uses the queue").with_cure("drop its handles and builders, and `close` its queue pairs: a dropped one lingers until it has drained")
-        };
-        Arc::into_inner(shared).ok_or_else(busy)?.destroy()
+        match Arc::try_unwrap(shared) {
+            Ok(mut shared) => shared.destroy().map_err(|error| Refused::new(error, None)),
+            Err(shared) => {
+                let poster = lock(&shared.poster).take_if(|_| shared.pool.is_none());
+                let handle = SharedReceiveQueueHandle(shared);
+                Err(Refused::new(busy(), Some(Self { poster, handle })))
+            }
+        }
     }
+}
+
+fn busy() -> Error {
+    Error::new(ErrorKind::Busy, "close", "a handle or a queue pair still uses the queue").with_cure(
+        "drop its handles and builders, and `close` its queue pairs: \
+         a dropped one lingers until it has drained",
+    )
 }
 
 impl Drop for SharedReceiveQueue {
@@ -288,7 +301,7 @@ impl SharedQueue for Shared {
 }
 
 impl Shared {
-    fn destroy(&mut self) -> Result<Vec<Payload>> {
+    fn destroy(&mut self) -> Result<Vec<Completion>> {
         let Some(raw) = self.raw.take() else { return Ok(Vec::new()) };
         // SAFETY: every queue pair held it, and this is the only destroy.
         let destroyed = status("ibv_destroy_srq", || unsafe {
@@ -296,8 +309,11 @@ impl Shared {
         });
         let poster = lock(&self.poster).take();
         match destroyed {
-            // SAFETY: the queue is destroyed, and every poller that was attached held it too.
-            Ok(()) => Ok(poster.map_or(Vec::new(), |poster| unsafe { poster.requests.retire() })),
+            Ok(()) => {
+                // SAFETY: the queue is destroyed, and every poller that was attached held it too.
+                let unused = poster.map(|poster| unsafe { poster.requests.retire() });
+                Ok(unused.unwrap_or_default().into_completions().collect())
+            }
             Err(error) => {
                 leak(
                     (poster, self.domain.clone()),

@@ -158,6 +158,12 @@ impl Details {
         self.has(Flags::IBV_WC_WITH_INV).then_some(self.word)
     }
 
+    /// Whether a peer's write with an immediate used up this receive.
+    #[inline]
+    pub fn is_remote_write(&self) -> bool {
+        self.remote_write_len().is_some()
+    }
+
     /// If a peer's write with an immediate used up this receive, how many bytes it wrote to exposed
     /// memory. The receive's own buffer is then empty.
     #[inline]

@@ -269,8 +269,14 @@ fn what_cannot_share_is_refused(network: &Network) {
 
     let mut qp = b.builder().receive_queue(&shared).build().unwrap();
     assert_eq!(refusal(qp.post_recv(b.empty(), 0)), ErrorKind::InvalidInput);
-    assert_eq!(shared.close([&mut b.cq]).unwrap_err().kind(), ErrorKind::Busy);
+    let refused = shared.close([&mut b.cq]).unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Busy);
+    let shared = refused.into_inner().unwrap();
+    let posted = shared.in_flight();
     qp.close([&mut b.cq]).unwrap();
+    let unused = shared.close([&mut b.cq]).unwrap();
+    assert_eq!(unused.len(), posted);
+    assert!(unused.into_iter().all(|it| it.result().unwrap_err().kind() == ErrorKind::Cancelled));
     b.assert_all_back();
 }
 

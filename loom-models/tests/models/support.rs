@@ -161,5 +161,5 @@ pub fn stage<D: Discipline, S: AnyOperand>(
 
 pub fn retire<D: Discipline>(queue: WorkQueue<D>) -> Vec<Payload> {
     // SAFETY: there is no device.
-    unsafe { queue.retire() }
+    unsafe { queue.retire() }.into_payloads()
 }

@@ -52,6 +52,15 @@ impl<R: Record> Clerk<R> {
         unsafe { self.settle_shared(record) }
     }
 
+    /// # Safety
+    ///
+    /// The record must be true.
+    #[inline(never)]
+    unsafe fn try_anchored(&self, record: &R) -> Option<(Plain, Operation)> {
+        // SAFETY: passed on from the caller.
+        unsafe { self.settle_anchored(record) }
+    }
+
     /// Settles records until there is a completion in the backlog, and gives the first that is left.
     /// If there are several completions, none is left, so that no record can overtake them.
     ///
@@ -154,6 +163,13 @@ impl<R: Record> Completions<'_, R> {
             // SAFETY: these records are true, and none of them was settled.
             unsafe {
                 let record = &*self.next;
+                if !Clerk::<R>::IN_ORDER
+                    && !Clerk::<R>::ADDRESSED
+                    && let Some((plain, operation)) = self.clerk.try_anchored(record)
+                {
+                    self.next = self.next.add(1);
+                    return Some(plain.complete(operation, record));
+                }
                 if let Some(plain) = self.clerk.try_shared(record) {
                     self.next = self.next.add(1);
                     return Some(plain.complete(Operation::Receive, record));
@@ -177,6 +193,12 @@ impl<R: Record> Completions<'_, R> {
         // One for each record, which only the slow path has to correct.
         let mut count = self.records_left();
         loop {
+            if !Clerk::<R>::IN_ORDER {
+                // Keeps the two loops from being merged, so that the inner one, which needs more registers
+                // here, can use those that calls clobber.
+                std::hint::black_box(());
+                self.finder = self.clerk.finder;
+            }
             while let Some(result) = self.next_plain(
                 #[inline(always)]
                 |completion| each(completion),

@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 
 use super::settle::Clerk;
-use super::slot::{Finder, RECEIVE, SHARED, Slot, WRITE};
+use super::slot::{EXTRAS, Finder, RECEIVE, SHARED, Slot, WRITE};
 use super::{Class, LentTally, Record};
 use crate::buffer::Header;
 use crate::completion::{Carried, Outcome};
@@ -30,26 +30,22 @@ impl Plain {
     }
 }
 
-/// Sets a buffer's length to what `record` received, if that went as usual.
+/// Sets a buffer's length to what was received, if that fits.
 ///
 /// # Safety
 ///
-/// The header must be the caller's alone, if the record is a success.
+/// The header must be the caller's alone.
 #[inline(always)]
-unsafe fn fill(header: *mut Header, record: &impl Record) -> Option<u32> {
+unsafe fn fill(header: *mut Header, len: u32) -> Option<()> {
     // SAFETY: passed on from the caller.
     unsafe {
-        match record.received_plainly() {
-            Some(len) if len <= (*header).whole.len => {
-                (*header).filled.len = len;
-                Some(len)
-            }
-            _ => {
-                unlikely();
-                None
-            }
+        if len > (*header).whole.len {
+            unlikely();
+            return None;
         }
+        (*header).filled.len = len;
     }
+    Some(())
 }
 
 #[inline(always)]
@@ -59,6 +55,12 @@ fn has_succeeded(record: &impl Record) -> Option<()> {
         return None;
     }
     Some(())
+}
+
+/// The operation of a plain request that is not a receive.
+#[inline(always)]
+fn outbound(id: u64) -> Operation {
+    if id & WRITE != 0 { Operation::Write } else { Operation::Send }
 }
 
 impl<R: Record> Clerk<R> {
@@ -106,18 +108,26 @@ impl<R: Record> Clerk<R> {
             let (header, lane, tag) = ((*slot).buffer, (*slot).lane, (*slot).tag);
             let owner = (*lane).owner;
             let header = NonNull::new_unchecked(header);
+            // Verbs tests a receive's status together with its opcode.
+            if R::ALWAYS_HAS_ID && !Self::IN_ORDER {
+                has_succeeded(record)?;
+            }
             if id & RECEIVE != 0 {
                 let key = wanted(owner, tag, true)?;
-                let connection = match Self::IN_ORDER {
-                    true => owner,
-                    false if record.peer().is_some() => record.peer()?,
-                    false if (*lane).routed => match record.connection() {
+                let Some((len, peer)) = record.plain_message() else {
+                    unlikely();
+                    return None;
+                };
+                let connection = match peer {
+                    _ if Self::IN_ORDER => owner,
+                    Some(peer) => peer,
+                    None if (*lane).routed => match record.connection() {
                         Some(connection) => connection,
                         None => self.routes.get(record.number()?)?.connection,
                     },
-                    false => owner,
+                    None => owner,
                 };
-                let len = fill(header.as_ptr(), record)?;
+                fill(header.as_ptr(), len)?;
                 if !Self::IN_ORDER {
                     (*lane).retired.add_one();
                 }
@@ -130,8 +140,13 @@ impl<R: Record> Clerk<R> {
                     Completion { len, ..plain.complete(Operation::Receive, record) },
                 ));
             }
-            if R::ALWAYS_HAS_ID {
+            if R::ALWAYS_HAS_ID && Self::IN_ORDER {
                 has_succeeded(record)?;
+            }
+            // Dropping an anchor is a call, which would cost the caller's whole loop its registers.
+            if !Self::IN_ORDER && !Self::ADDRESSED && id & EXTRAS != 0 {
+                unlikely();
+                return None;
             }
             let key = wanted(owner, tag, false)?;
             // Only receives are routed.
@@ -142,21 +157,38 @@ impl<R: Record> Clerk<R> {
                 connection = LentTally::of_plain(slot).retire();
                 (*lane).retired.add_one();
                 Slot::free(slot, id);
-            } else if !Slot::has_extras(slot) {
-                (*lane).retired.add_one();
-                Slot::free(slot, id);
             } else {
-                let (peer, first, second) = Slot::take_extras(slot);
-                if peer != ConnectionId::NONE {
-                    connection = peer;
-                }
                 (*lane).retired.add_one();
                 Slot::free(slot, id);
-                drop(first);
-                drop(second);
             }
-            let operation = if id & WRITE != 0 { Operation::Write } else { Operation::Send };
+            let operation = outbound(id);
             Some(then(key, Plain { header, tag, owner, connection }.complete(operation, record)))
+        }
+    }
+
+    /// Settles a plain send or write that has a connection or an anchor. Anything else is left as it is.
+    ///
+    /// # Safety
+    ///
+    /// The record must be true.
+    #[inline(always)]
+    pub unsafe fn settle_anchored(&self, record: &R) -> Option<(Plain, Operation)> {
+        has_succeeded(record)?;
+        let id = record.id();
+        if Self::IN_ORDER || Self::ADDRESSED || id & (EXTRAS | RECEIVE) != EXTRAS {
+            return None;
+        }
+        // SAFETY: as in `settle_plain`.
+        unsafe {
+            let slot = self.finder.plain_slot(id)?;
+            let (header, lane, tag) =
+                (NonNull::new_unchecked((*slot).buffer), (*slot).lane, (*slot).tag);
+            let (owner, (peer, first, second)) = ((*lane).owner, Slot::take_extras(slot));
+            (*lane).retired.add_one();
+            Slot::free(slot, id);
+            drop((first, second));
+            let connection = if peer == ConnectionId::NONE { owner } else { peer };
+            Some((Plain { header, tag, owner, connection }, outbound(id)))
         }
     }
 
@@ -179,7 +211,7 @@ impl<R: Record> Clerk<R> {
         let (header, tag) = unsafe {
             let slot = shared.finder.plain_slot(id)?;
             let (header, tag) = ((*slot).buffer, (*slot).tag);
-            fill(header, record)?;
+            fill(header, record.received_plainly()?)?;
             shared.retired.add_one();
             Slot::free(slot, id);
             (NonNull::new_unchecked(header), tag)

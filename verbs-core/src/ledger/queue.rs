@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering;
 use super::chores::Task;
 use super::lane::Ring;
 use super::request::Pieces;
-use super::slot::{GENERAL, NO_ID, Slot, is_busy, next_id};
+use super::settle::Abandoned;
+use super::slot::{EXTRAS, GENERAL, NO_ID, Slot, is_busy, next_id};
 use super::{Book, Discipline, LentTally, Request, Room, Staged, Until};
 use crate::memory::DomainId;
 use crate::payload::Operand;
@@ -47,11 +48,12 @@ pub struct Cursor {
 /// End it with [`retire`](Self::retire). If it is only dropped, what is in flight is leaked.
 pub struct WorkQueue<D> {
     cursor: Cursor,
-    /// `AnyOrder` only: the queue is full when `posted` reaches `limit` and no more have retired.
-    posted: u64,
-    limit: u64,
-    /// Set in every receive's id.
-    flags: u64,
+    /// Unless `InOrder`: how many more may be staged before the poller's count is read again, and how
+    /// many have been allowed in all.
+    credit: i64,
+    granted: u64,
+    /// What turns a free slot's state into a plain receive's id.
+    receive_step: u64,
     /// The last request if it was unsignalled, and how many in a row were.
     previous: u64,
     run: u32,
@@ -72,12 +74,18 @@ unsafe impl<D: Discipline> Sync for WorkQueue<D> {}
 
 impl<D: Discipline> WorkQueue<D> {
     pub(super) fn new(room: Room, config: QueueConfig, flags: u64) -> Self {
-        let ring = Ring::new(room, config.depth * D::SLOTS_PER_REQUEST, &config, D::IN_ORDER);
+        // Where the next slot is always the next to be free, a ring with one slot for each request is limit
+        // enough, and the credit never runs out.
+        let (slots, credit) = match config.ordered || config.depth <= 1 {
+            true => (config.depth, i64::MAX),
+            false => (config.depth * D::SLOTS_PER_REQUEST, config.depth as i64),
+        };
+        let ring = Ring::new(room, slots, &config, D::IN_ORDER);
         let mut queue = Self {
             cursor: Cursor { slot: ring.first, gate: DomainId::NONE },
-            posted: 0,
-            limit: config.depth as u64,
-            flags,
+            credit,
+            granted: credit as u64,
+            receive_step: next_id::<D>(0, Operation::Receive, flags),
             previous: NO_ID,
             run: 0,
             stuck: false,
@@ -109,7 +117,8 @@ impl<D: Discipline> WorkQueue<D> {
     pub fn in_flight(&self) -> usize {
         self.ring.as_ref().map_or(0, |ring| match D::IN_ORDER {
             true => ring.in_flight(),
-            false => self.posted.saturating_sub(ring.lane.retired.total()) as usize,
+            false => (self.granted - self.credit as u64).saturating_sub(ring.lane.retired.total())
+                as usize,
         })
     }
 
@@ -197,18 +206,20 @@ impl<D: Discipline> WorkQueue<D> {
             }
             let slot = cursor.slot;
             let state = (*slot).state.load(Ordering::Acquire);
-            if is_busy(state) || !self.has_credit() {
+            if is_busy(state) || !self.take_credit() {
                 unlikely();
                 return Err(operand);
             }
             std::mem::forget(operand);
             (*slot).buffer = header;
+            let mut flags = 0;
             if let Some(tally) = request.tally.filter(|_| D::ADDRESSED && !is_receive) {
                 tally.post(slot);
-            } else if !D::IN_ORDER {
+            } else if !is_bare {
                 Slot::add_extras(slot, request);
+                flags = EXTRAS;
             }
-            let id = self.publish(slot, state, 0, request);
+            let id = self.publish(slot, state, flags, request);
             cursor.slot = (*slot).next.load(Ordering::Relaxed);
             Ok(Staged {
                 id,
@@ -278,22 +289,21 @@ impl<D: Discipline> WorkQueue<D> {
 
     /// # Safety
     ///
-    /// `slot` must be a free slot of the ring, in `state`, and filled as `general` says.
+    /// `slot` must be a free slot of the ring, in `state`, and filled as `flags` say.
     #[inline(always)]
     unsafe fn publish(
         &mut self,
         slot: *mut Slot,
         state: u64,
-        general: u64,
+        flags: u64,
         request: &Request,
     ) -> u64 {
-        let mut id = next_id::<D>(state, request.operation, general);
-        if !D::IN_ORDER {
-            if request.operation == Operation::Receive && !D::ADDRESSED {
-                id |= self.flags;
+        let id = match request.operation {
+            Operation::Receive if !D::IN_ORDER && !D::ADDRESSED => {
+                state.wrapping_add(self.receive_step).wrapping_add(flags)
             }
-            self.posted += 1;
-        }
+            operation => next_id::<D>(state, operation, flags),
+        };
         // SAFETY: passed on from the caller.
         unsafe {
             (*slot).tag = request.tag;
@@ -302,19 +312,34 @@ impl<D: Discipline> WorkQueue<D> {
         id
     }
 
+    /// Counts one more request in flight, if the depth allows it.
     #[inline(always)]
-    fn has_credit(&mut self) -> bool {
-        if !D::IN_ORDER && self.posted >= self.limit {
+    fn take_credit(&mut self) -> bool {
+        if D::IN_ORDER {
+            return true;
+        }
+        self.credit -= 1;
+        if self.credit < 0 {
+            unlikely();
             let retired = self.ring.as_ref().map_or(0, |ring| ring.lane.retired.total());
-            self.limit = retired + self.config.depth as u64;
-            return self.posted < self.limit;
+            let fresh = (retired + self.config.depth as u64).saturating_sub(self.granted);
+            self.granted += fresh;
+            self.credit = fresh.saturating_sub(1) as i64;
+            return fresh > 0;
         }
         true
     }
 
+    fn return_credit(&mut self) {
+        self.credit += i64::from(!D::IN_ORDER);
+    }
+
+    /// Finds a slot and its state, and takes the credit for it.
     fn find_free_slot(&mut self) -> Option<(*mut Slot, u64)> {
         let slots = self.ring.as_ref()?.len;
-        if self.stuck || !self.has_credit() {
+        // This spares a full ring the search.
+        let is_full = !D::IN_ORDER && slots == self.config.depth && self.in_flight() == slots;
+        if self.stuck || is_full || !self.take_credit() {
             return None;
         }
         let mut slot = self.cursor.slot;
@@ -328,6 +353,7 @@ impl<D: Discipline> WorkQueue<D> {
             }
             slot = next;
         }
+        self.return_credit();
         None
     }
 
@@ -374,7 +400,7 @@ impl<D: Discipline> WorkQueue<D> {
         // SAFETY: the slot was just emptied.
         unsafe { Slot::free(slot, id) };
         self.cursor.slot = slot;
-        self.posted -= u64::from(!D::IN_ORDER);
+        self.return_credit();
         self.link(contents.previous, contents.run);
         (contents.tag, contents.payload)
     }
@@ -419,25 +445,23 @@ impl<D: Discipline> WorkQueue<D> {
     }
 
     /// Gives the ring up. The poller yields what is in flight, with its record if one is still in the
-    /// completion queue and as cancelled otherwise. With no poller, the payloads are returned instead.
+    /// completion queue and as cancelled otherwise. With no poller, they are returned instead.
     ///
     /// # Safety
     ///
     /// The device must be done with every request: the queue was destroyed or reset, or never made.
     /// For a shared receive queue, no poller may be attached any more.
-    pub unsafe fn retire(mut self) -> Vec<Payload> {
+    pub unsafe fn retire(mut self) -> Abandoned {
         let Some(mut ring) = self.ring.take().filter(|ring| ring.in_flight() > 0) else {
-            return Vec::new();
+            return Abandoned::default();
         };
         // The oldest request comes first from here.
         ring.first = self.cursor.slot;
         let book = ring.room.book.clone();
         match book.send(Until::Drained, Task::Sweep(ring)) {
-            Err(Task::Sweep(ring)) => {
-                // SAFETY: the caller vouches for the device, and the poller is gone.
-                unsafe { ring.sweep() }.into_iter().map(|(_, held)| held.payload).collect()
-            }
-            _ => Vec::new(),
+            // SAFETY: the caller vouches for the device, and the poller is gone.
+            Err(Task::Sweep(ring)) => unsafe { Abandoned::sweep(&ring) },
+            _ => Abandoned::default(),
         }
     }
 }

@@ -105,6 +105,13 @@ pub trait Record: Send + Sync + Sized + 'static {
         (self.class() == Class::Succeeded).then(|| self.received())
     }
 
+    /// [`received_plainly`](Self::received_plainly) and [`peer`](Self::peer), for a fabric that can test
+    /// both at once.
+    #[inline(always)]
+    fn plain_message(&self) -> Option<(u32, Option<ConnectionId>)> {
+        Some((self.received_plainly()?, self.peer()))
+    }
+
     /// The number of the [`Route`](super::Route) that it belongs to, if it has one.
     fn number(&self) -> Option<u32>;
 

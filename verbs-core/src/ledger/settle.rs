@@ -1,10 +1,11 @@
 //! Turning records into completions.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::lane::{Counter, Ring};
+use super::lane::{Counter, Lane, Ring};
 use super::routes::Routes;
 use super::shared::Hungry;
 use super::slot::{Contents, Finder, GENERAL, NO_ID, RAW, RECEIVE, SHARED, Slot, operation_of};
@@ -69,7 +70,7 @@ impl<R: Record> Clerk<R> {
         // SAFETY: the book, or the route's attachment, keeps the table alive. A busy slot whose record
         // has come is the poller's, and its lane lives until the slot is free.
         let (held, owner, connection) = unsafe {
-            if id & SHARED != 0 {
+            if id & (SHARED | RECEIVE) == SHARED | RECEIVE {
                 let Some(route) = self.routes.find(&self.book, record.number()) else { return };
                 let Some(shared) = &route.shared else { return };
                 let Some(slot) = shared.finder.busy_slot(id) else { return };
@@ -138,17 +139,8 @@ impl<R: Record> Clerk<R> {
     ///
     /// The queue must be of this ledger, and have been destroyed or reset.
     pub unsafe fn sweep(&mut self, ring: &Ring) {
-        let lane = ring.lane.clone();
-        let number = lane.number.load(Ordering::Relaxed);
         // SAFETY: the caller vouches for the device, and only this poller settles the ring.
-        for (id, held) in unsafe { ring.sweep() } {
-            let connection =
-                if lane.routed { ConnectionId::NONE } else { held.connection(lane.owner) };
-            let ends =
-                Ends { owner: lane.owner, connection, outcome: Outcome::Closed, received: 0 };
-            let details = Details::without_record(number, false);
-            self.backlog.push_back(ends.complete(held, operation_of(id), details));
-        }
+        self.backlog.extend(unsafe { Abandoned::sweep(ring) }.into_completions());
     }
 
     fn connection_of(&mut self, record: &R) -> ConnectionId {
@@ -173,6 +165,48 @@ impl<R: Record> Clerk<R> {
             outcome: if succeeded { Outcome::Success } else { Outcome::Failed },
             details: record.details(operation),
         });
+    }
+}
+
+/// What a destroyed queue still had in flight. Dropping it releases the memory.
+#[derive(Default)]
+pub struct Abandoned {
+    lane: Option<Arc<Lane>>,
+    requests: Vec<(u64, Contents)>,
+}
+
+impl Abandoned {
+    /// # Safety
+    ///
+    /// As for [`Ring::sweep`].
+    pub(super) unsafe fn sweep(ring: &Ring) -> Self {
+        // SAFETY: passed on from the caller.
+        Self { lane: Some(ring.lane.clone()), requests: unsafe { ring.sweep() } }
+    }
+
+    /// A cancelled completion for each request.
+    pub fn into_completions<D: Details>(self) -> impl Iterator<Item = Completion<D>> {
+        self.lane.map(|lane| (lane, self.requests)).into_iter().flat_map(|(lane, requests)| {
+            let number = lane.number.load(Ordering::Relaxed);
+            requests.into_iter().map(move |(id, held)| {
+                let connection =
+                    if lane.routed { ConnectionId::NONE } else { held.connection(lane.owner) };
+                let ends =
+                    Ends { owner: lane.owner, connection, outcome: Outcome::Closed, received: 0 };
+                ends.complete(held, operation_of(id), Details::without_record(number, false))
+            })
+        })
+    }
+
+    /// The memory of each request.
+    pub fn into_payloads(self) -> Vec<Payload> {
+        self.requests.into_iter().map(|(_, held)| held.payload).collect()
+    }
+}
+
+impl fmt::Debug for Abandoned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Abandoned").finish_non_exhaustive()
     }
 }
 

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | 0 | not ours: a raw request |
 //! | 1, 4, 5 | the operation, if it is not a receive |
-//! | 2 | in a shared receive queue's own table |
+//! | 2 | for a receive, in a shared receive queue's own table; for a plain send or write, with a connection or an anchor |
 //! | 3 | general, as against plain: one buffer, signalled, after no unsignalled request |
 //! | 6 | a receive |
 //! | 7..30 | the slot's byte offset in its table |
@@ -30,6 +30,7 @@ use crate::{Buffer, ConnectionId, Operation, Pages, Payload, Result};
 pub(super) const RAW: u64 = 1;
 pub(super) const RECEIVE: u64 = 0x40;
 pub(super) const SHARED: u64 = 4;
+pub(super) const EXTRAS: u64 = SHARED;
 pub(super) const GENERAL: u64 = 8;
 /// Among plain requests, only a write has this bit.
 pub(super) const WRITE: u64 = operation_bits(Operation::Write);
@@ -136,17 +137,6 @@ impl Slot {
                 (&raw mut (*slot).keep[1]).write(Some(anchor));
             }
         }
-    }
-
-    /// Whether a request has a connection or an anchor.
-    ///
-    /// # Safety
-    ///
-    /// The slot must be busy, and the caller's alone.
-    #[inline(always)]
-    pub unsafe fn has_extras(slot: *mut Self) -> bool {
-        // SAFETY: passed on from the caller.
-        unsafe { !matches!((*slot).keep, [None, None]) || (*slot).peer != ConnectionId::NONE }
     }
 
     /// Moves a request's connection and anchors out.

@@ -164,7 +164,7 @@ fn unsignalled(tag: u64) -> Request {
 
 fn retire<D: Discipline>(queue: WorkQueue<D>) -> Vec<Payload> {
     // SAFETY: there is no device.
-    unsafe { queue.retire() }
+    unsafe { queue.retire() }.into_payloads()
 }
 
 #[test]

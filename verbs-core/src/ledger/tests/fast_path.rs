@@ -220,3 +220,46 @@ fn a_tally_counts_its_requests_however_they_end() {
     assert!(!tally.is_idle());
     assert_eq!((rig.poll()[0].connection(), tally.is_idle()), (peer.id(), true));
 }
+
+#[test]
+fn a_queue_holds_exactly_its_depth_whatever_the_order_of_its_records() {
+    for (depth, ordered) in [(1, false), (5, false), (5, true)] {
+        let mut rig = Rig::<AnyOrder>::new(depth, depth);
+        rig.config.ordered = ordered;
+        let (mut queue, mut live) = (rig.queue(), Vec::new());
+        for round in 0..200 {
+            if live.len() < depth {
+                let staged = rig.post(&mut queue, send(0)).unwrap();
+                // SAFETY: there is no device.
+                drop(unsafe { queue.withdraw(staged.id) });
+            }
+            while let Ok(staged) = rig.post(&mut queue, receive(0)) {
+                live.push(staged.id);
+            }
+            assert_eq!((live.len(), queue.in_flight(), rig.lent()), (depth, depth, depth));
+            let count = 1 + round % depth;
+            for _ in 0..count {
+                rig.record(Class::Succeeded, live.remove(round * 7 % live.len()), 0, 0);
+            }
+            assert_eq!((rig.poll().len(), queue.in_flight()), (count, depth - count));
+        }
+        retire(queue);
+    }
+}
+
+#[test]
+fn a_plain_send_keeps_its_anchor_and_connection_until_it_ends() {
+    let mut rig = Rig::<AnyOrder>::new(4, 4);
+    let (mut queue, peer, anchor) = (rig.queue(), Connection::fresh(), Arc::new(()));
+    for class in [Class::Succeeded, Class::Failed] {
+        let keep = [Some(anchor.clone() as Anchor), None];
+        let request = Request { connection: peer.id(), keep, ..send(1) };
+        let [bare, anchored] = [send(0), request].map(|it| rig.post(&mut queue, it).unwrap().id);
+        assert_eq!(Arc::strong_count(&anchor), 2);
+        rig.record(Class::Succeeded, bare, 0, 0);
+        rig.record(class, anchored, 0, 0);
+        let ends: Vec<_> = rig.poll().iter().map(|it| (it.connection(), it.is_ok())).collect();
+        assert_eq!(ends, [(rig.config.owner, true), (peer.id(), class == Class::Succeeded)]);
+        assert_eq!((Arc::strong_count(&anchor), queue.in_flight()), (1, 0));
+    }
+}
