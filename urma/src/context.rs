@@ -186,12 +186,6 @@ impl Context {
             .with_cure("open bonding devices at both ends, or at neither"))
     }
 
-    /// Whether liburma may skip its own locks, which the gates make redundant. The bonding provider
-    /// has threads of its own, which pass no gate.
-    pub(crate) fn lock_free(&self) -> u32 {
-        (!self.is_bonding()).into()
-    }
-
     /// Keeps the context for ever if the deletion of its child `name` failed.
     pub(crate) fn leak_unless(&self, name: &str, deleted: Result<()>) {
         if let Err(error) = deleted {

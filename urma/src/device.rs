@@ -44,6 +44,9 @@ pub fn devices_in(library: &Library) -> Result<Vec<Device>> {
 }
 
 /// A URMA device. If it vanishes, its methods fail with [`ErrorKind::NoDevice`].
+///
+/// It is only a name, and so has no `as_raw`: liburma frees a vanished device at its next scan. An open
+/// context has the C handle in its `dev` field.
 #[derive(Clone)]
 #[doc(alias = "urma_device_t")]
 pub struct Device {

@@ -38,6 +38,7 @@ mod completion;
 mod context;
 mod descriptor;
 mod device;
+mod doorbell;
 mod eid;
 mod event;
 #[cfg(feature = "tracing")]
@@ -45,6 +46,7 @@ mod log;
 mod mode;
 mod options;
 mod queue;
+mod receive;
 mod remote;
 mod segment;
 mod send;

@@ -16,14 +16,31 @@ use crate::{
 /// Where a request goes: a peer's jetty, group or receive queue, imported into a context.
 ///
 /// Any jetty or send queue of that context and mode can use it. Clones share the import, and a request
-/// keeps it until it completes. A queue also keeps the one target that it usually sends to, until another
+/// keeps it until it completes. A queue also keeps the one target that it usually posts to, until another
 /// takes its place or the queue is closed.
 #[doc(alias = "urma_target_jetty_t")]
 pub struct Target<M = Rm> {
-    pub(crate) import: Arc<ImportedJetty>,
-    pub(crate) connection: ConnectionId,
+    pub(crate) destination: Destination,
     route: Option<Arc<Peer>>,
     mode: PhantomData<M>,
+}
+
+/// A target of any mode, as a request names it.
+#[derive(Clone)]
+pub(crate) struct Destination {
+    pub import: Arc<ImportedJetty>,
+    /// What its requests complete on, unless that is `NONE`.
+    pub connection: ConnectionId,
+    /// What a queue knows its usual target by: the import's address. A target with a connection has 1
+    /// instead, which is never the usual one.
+    pub name: usize,
+}
+
+impl Destination {
+    pub fn new(import: Arc<ImportedJetty>, connection: ConnectionId) -> Self {
+        let name = if connection == ConnectionId::NONE { Arc::as_ptr(&import).addr() } else { 1 };
+        Self { import, connection, name }
+    }
 }
 
 pub(crate) struct ImportedJetty {
@@ -44,7 +61,11 @@ impl Context {
         descriptor: &JettyDescriptor,
     ) -> Result<Target<M>> {
         let import = ImportedJetty::new(self, descriptor, M::MODE)?;
-        Ok(Target { import, connection: ConnectionId::NONE, route: None, mode: PhantomData })
+        Ok(Target {
+            destination: Destination::new(import, ConnectionId::NONE),
+            route: None,
+            mode: PhantomData,
+        })
     }
 }
 
@@ -105,34 +126,35 @@ impl Drop for ImportedJetty {
 
 impl<M> Target<M> {
     pub(crate) fn routed(&self, route: Peer) -> Self {
-        Self { connection: route.id(), route: Some(Arc::new(route)), ..self.clone() }
+        let destination = Destination::new(self.destination.import.clone(), route.id());
+        Self { destination, route: Some(Arc::new(route)), mode: PhantomData }
     }
 
     /// Its address and number, as [`remote_id`](crate::Details::remote_id) reports its messages.
     pub fn remote_id(&self) -> JettyId {
-        self.import.id
+        self.destination.import.id
     }
 
     /// The [`connection`](verbs_core::Completion::connection) of its completions if it came from
     /// [`Jetty::add_peer`](crate::Jetty::add_peer), and otherwise [`ConnectionId::NONE`].
     pub fn id(&self) -> ConnectionId {
-        self.connection
+        self.destination.connection
     }
 
     /// The C handle, valid while this target or a clone of it lives.
     pub fn as_raw(&self) -> *mut sys::urma_target_jetty_t {
-        self.import.raw.get()
+        self.destination.import.raw.get()
     }
 }
 
 impl<M> Clone for Target<M> {
     fn clone(&self) -> Self {
-        Self { import: self.import.clone(), route: self.route.clone(), ..*self }
+        Self { destination: self.destination.clone(), route: self.route.clone(), ..*self }
     }
 }
 
 impl<M> fmt::Debug for Target<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Target({:?} {})", self.import.kind, self.import.id)
+        write!(f, "Target({:?} {})", self.destination.import.kind, self.destination.import.id)
     }
 }

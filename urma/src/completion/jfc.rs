@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::{fmt, ptr};
 
-use verbs_core::provider::{AnyOrder, Connection, Ledger, leak};
+use verbs_core::provider::{AnyOrder, Connection, Gate, Ledger, leak};
 
 use super::Record;
 use super::channel::Channel;
-use super::gate::Gate;
 use super::peers::Peers;
 use super::purge::Claims;
 use crate::call::{Raw, pointer, status};
@@ -22,7 +21,8 @@ use crate::{ConnectionId, Context, Result, sys};
 pub struct CompletionQueueHandle(pub(crate) Arc<Jfc>);
 
 pub(crate) struct Jfc {
-    /// Held for every call that touches the JFC or a queue that completes on it.
+    /// Held to poll, arm and flush, which share state outside liburma's locks. On a bonding device it is also
+    /// held to post and to delete.
     pub gate: Gate<Desk>,
     pub raw: Raw<sys::urma_jfc_t>,
     pub ledger: Ledger<AnyOrder>,
@@ -58,7 +58,8 @@ impl Jfc {
         let channel = events.then(|| Channel::new(context)).transpose()?;
         let mut config = sys::urma_jfc_cfg_t {
             depth: ledger.capacity() as u32,
-            flag: sys::urma_jfc_flag_t::NONE.with_lock_free(context.lock_free()),
+            // Its lock keeps a poll apart from the purge that ends a deletion.
+            flag: sys::urma_jfc_flag_t::NONE,
             ceqn: vector,
             jfce: channel.as_ref().map_or(ptr::null_mut(), |channel| channel.raw.get()),
             user_ctx: 0,
@@ -106,7 +107,7 @@ impl CompletionQueueHandle {
         self.0.ledger.unreserved()
     }
 
-    /// The C handle, valid while this handle lives. It has no lock of its own.
+    /// The C handle, valid while this handle lives. Polling through it would lose requests.
     pub fn as_raw(&self) -> *mut sys::urma_jfc_t {
         self.0.raw.get()
     }

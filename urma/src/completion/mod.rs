@@ -1,7 +1,6 @@
 //! Completion queues.
 
 mod channel;
-mod gate;
 mod jfc;
 mod peers;
 mod purge;
@@ -13,10 +12,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbs_core::provider::{self, Backoff, Deadline, Poller, WaitSet, wait_readable};
+use verbs_core::provider::{
+    self, Backoff, Deadline, Gate, Poller, WaitSet, is_on_runtime, wait_readable,
+};
 
 pub use jfc::CompletionQueueHandle;
-pub(crate) use jfc::Desk;
 pub(crate) use peers::Peer;
 pub(crate) use purge::{Claim, Doomed, delete_when_harmless, is_claimed};
 pub use record::Details;
@@ -101,7 +101,13 @@ impl CompletionQueue {
     #[doc(alias = "urma_poll_jfc")]
     pub fn poll(&mut self) -> Result<Completions<'_>> {
         // SAFETY: the reader reads this poller's own JFC.
-        unsafe { self.poller.poll(|records| self.reader.fetch(records)) }.map(Completions)
+        unsafe {
+            self.poller.poll(
+                #[inline(always)]
+                |records| self.reader.fetch(records),
+            )
+        }
+        .map(Completions)
     }
 
     /// Polls once, gives each completion to `each`, and says how many there were.
@@ -169,12 +175,12 @@ impl CompletionQueue {
         // Each acknowledgement moves the sequence number that arming must quote, so they come first.
         channel.acknowledge_all()?;
         let armed = {
-            let Some(_pass) = jfc.gate.enter_promptly() else {
-                wait_set.limit_sleep(Some(gate::RECHECK));
+            let Some(_pass) = jfc.gate.enter_promptly(is_on_runtime) else {
+                wait_set.limit_sleep(Some(Gate::<()>::PATIENCE));
                 return Ok(());
             };
-            // SAFETY: the JFC is live and has a channel. The gate keeps out deletions, which move its
-            // consumer index.
+            // SAFETY: the JFC is live and has a channel. The call reads the consumer index, which a deletion may
+            // be moving on: an older one only raises an event for nothing.
             unsafe { jfc.context.library().urma_rearm_jfc(jfc.raw.get(), solicited_only) }
         };
         wait_set.limit_sleep(self.poller.max_sleep().or(self.reader.max_sleep()));
@@ -227,7 +233,7 @@ impl CompletionQueue {
         unsafe { (*self.as_raw()).jfc_id.id }
     }
 
-    /// The C handle, valid while this queue or a user of it lives. It has no lock of its own.
+    /// The C handle, valid while this queue or a user of it lives. Polling through it would lose requests.
     pub fn as_raw(&self) -> *mut sys::urma_jfc_t {
         self.reader.handle.0.raw.get()
     }

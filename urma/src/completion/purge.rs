@@ -4,17 +4,26 @@
 //! and receive queues are numbered apart, so deleting receive queue 7 would discard jetty 7's records.
 //! A queue that expects records therefore claims its number, and deletions wait for such claims. So
 //! that this seldom keeps buffers waiting, a new receive queue avoids numbers that are claimed.
+//!
+//! A deletion can wait a minute for the device. udma does that in the kernel, and only then purges, under the
+//! JFC's own lock, so polls and posts go on meanwhile. Bonding's poll takes a reference to a queue that it has
+//! cached under no lock, and may do so after the queue is freed. There a deletion holds the gates throughout.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use verbs_core::provider::{Backoff, Deadline};
+
 use super::CompletionQueueHandle;
-use super::jfc::Desk;
 use crate::call::status;
 use crate::{Result, sys};
 
 #[derive(Default)]
-pub(crate) struct Claims(HashMap<u32, Claimed>);
+pub(crate) struct Claims {
+    held: HashMap<u32, Claimed>,
+    /// The numbers of the deletions that are under way.
+    purging: Vec<u32>,
+}
 
 #[derive(Default)]
 struct Claimed {
@@ -29,23 +38,32 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
+    /// Waits for any deletion of that number that has begun.
     pub fn new(queue: &CompletionQueueHandle, number: u32) -> Self {
-        queue.0.gate.enter().claims.0.entry(number).or_default().holders += 1;
-        Self { queue: queue.clone(), number }
+        let mut backoff = Backoff::default();
+        loop {
+            let mut desk = queue.0.gate.enter();
+            if !desk.claims.purging.contains(&number) {
+                desk.claims.held.entry(number).or_default().holders += 1;
+                return Self { queue: queue.clone(), number };
+            }
+            drop(desk);
+            backoff.pause(Deadline::after(None));
+        }
     }
 }
 
 pub(crate) fn is_claimed(queue: &CompletionQueueHandle, number: u32) -> bool {
-    queue.0.gate.enter().claims.0.contains_key(&number)
+    queue.0.gate.enter().claims.held.contains_key(&number)
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut desk = self.queue.0.gate.enter();
-        let Some(claimed) = desk.claims.0.get_mut(&self.number) else { return };
+        let Some(claimed) = desk.claims.held.get_mut(&self.number) else { return };
         claimed.holders -= 1;
         if claimed.holders == 0 {
-            let released = desk.claims.0.remove(&self.number).unwrap_or_default();
+            let released = desk.claims.held.remove(&self.number).unwrap_or_default();
             drop(desk);
             released.deletions.into_iter().for_each(|delete| delete());
         }
@@ -59,12 +77,12 @@ pub(crate) trait Doomed: Send + Sized + 'static {
     /// The JFCs that deleting it purges, which may be one and the same.
     fn completion_queues(&self) -> [&CompletionQueueHandle; 2];
 
-    /// Makes the C call, and gives its name and status. `desk` is the second JFC's.
+    /// Makes the C call, and gives its name and status.
     ///
     /// # Safety
     ///
-    /// Both gates must be held, and an earlier call must have given `URMA_EAGAIN`.
-    unsafe fn delete(&self, desk: &mut Desk) -> (&'static str, sys::urma_status_t);
+    /// On a bonding device both gates must be held. An earlier call must have given `URMA_EAGAIN`.
+    unsafe fn delete(&self) -> (&'static str, sys::urma_status_t);
 
     /// Releases what the queue held if it was deleted, and leaks it otherwise.
     ///
@@ -79,33 +97,36 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
     /// Bonding refuses, and changes nothing, while one of its own threads uses the queue.
     const ATTEMPTS: usize = 100;
 
-    let [first, second] = doomed.completion_queues().map(Clone::clone);
+    let mut queues = doomed.completion_queues().map(Clone::clone).to_vec();
     // Gates are entered in the order of their addresses.
-    let enter_first = || first.0.gate.enter();
-    let mut other = (Arc::as_ptr(&first.0) < Arc::as_ptr(&second.0)).then(enter_first);
-    let mut desk = second.0.gate.enter();
-    if Arc::as_ptr(&first.0) > Arc::as_ptr(&second.0) {
-        other = Some(enter_first());
-    }
+    queues.sort_by_key(|queue| Arc::as_ptr(&queue.0));
+    queues.dedup_by(|one, other| one.is_same(other));
+    let mut desks: Vec<_> = queues.iter().map(|queue| queue.0.gate.enter_for_control()).collect();
     let number = doomed.number();
-    let claimed = other.as_mut().and_then(|other| other.claims.0.get_mut(&number));
-    if let Some(claimed) = claimed.or(desk.claims.0.get_mut(&number)) {
+    if let Some(claimed) = desks.iter_mut().find_map(|desk| desk.claims.held.get_mut(&number)) {
         claimed.deletions.push(Box::new(move || drop(delete_when_harmless(doomed))));
         return Ok(());
     }
-    let set_deleting = |is| [&first, &second].map(|queue| queue.0.gate.set_deleting(is));
-    set_deleting(true);
+    desks.iter_mut().for_each(|desk| desk.claims.purging.push(number));
+    if !queues[0].context().is_bonding() {
+        desks.clear();
+    }
     let mut attempts = 1..ATTEMPTS;
     let (call, code) = loop {
-        // SAFETY: both gates are held, and only `URMA_EAGAIN` leads here again.
-        let (call, code) = unsafe { doomed.delete(&mut desk) };
+        // SAFETY: a bonding device's gates are still held, and only `URMA_EAGAIN` leads here again.
+        let (call, code) = unsafe { doomed.delete() };
         if code != sys::URMA_EAGAIN || attempts.next().is_none() {
             break (call, code);
         }
         std::thread::yield_now();
     };
-    set_deleting(false);
-    drop((desk, other));
+    drop(desks);
+    for queue in &queues {
+        let purging = &mut queue.0.gate.enter().claims.purging;
+        if let Some(index) = purging.iter().position(|&purged| purged == number) {
+            purging.swap_remove(index);
+        }
+    }
     // SAFETY: this is the outcome of `delete`.
     unsafe { doomed.release(status(call, code)) }
 }

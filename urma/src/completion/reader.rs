@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use verbs_core::provider::{BATCH, Fetched};
+use verbs_core::provider::{BATCH, Fetched, Pass, is_on_runtime};
 
-use super::gate::Pass;
 use super::jfc::Desk;
 use super::{CompletionQueueHandle, Record};
 use crate::{Error, ErrorKind, Result};
@@ -36,9 +35,9 @@ impl Reader {
     pub fn fetch(&mut self, records: &mut [Record; BATCH]) -> Result<Fetched> {
         // Whole groups, so that the loop costs little beside its stores.
         for group in records.as_chunks_mut::<16>().0.iter_mut().take(self.written.div_ceil(16)) {
-            group.iter_mut().for_each(Record::erase);
+            group.iter_mut().for_each(Record::mark_unwritten);
         }
-        let Some(mut desk) = self.handle.0.gate.enter_promptly() else {
+        let Some(mut desk) = self.handle.0.gate.enter_promptly(is_on_runtime) else {
             return Ok(Fetched { count: 0, drained: false });
         };
         let fetched = match desk.needs_care {

@@ -36,14 +36,19 @@ pub(crate) struct Record(pub sys::urma_cr_t);
 unsafe impl Sync for Record {}
 
 impl Record {
-    /// A reserved flag that we set on a message from a known peer, whose id is in `user_data`.
-    const FROM_PEER: u8 = 0x80;
+    /// A bit that we set in the opcode of a message from a known peer, whose id is in `user_data`.
+    const FROM_PEER: u32 = 1 << 31;
     const UNWRITTEN: sys::urma_cr_status_t = sys::urma_cr_status_t(u32::MAX);
 
     /// Prepares it for a poll, so that [`is_written`](Self::is_written) tells.
     #[inline(always)]
-    pub fn erase(&mut self) {
+    pub fn mark_unwritten(&mut self) {
         self.0.status = Self::UNWRITTEN;
+    }
+
+    #[inline(always)]
+    fn opcode(&self) -> sys::urma_cr_opcode_t {
+        sys::urma_cr_opcode_t(self.0.opcode.0 & !Self::FROM_PEER)
     }
 
     pub fn is_written(&self) -> bool {
@@ -59,9 +64,9 @@ impl Record {
 
     /// Sets the connection, or with `None` clears what an earlier record left.
     pub fn set_peer(&mut self, peer: Option<ConnectionId>) {
-        self.0.flag.value &= !Self::FROM_PEER;
+        self.0.opcode.0 &= !Self::FROM_PEER;
         if let Some(peer) = peer {
-            self.0.flag.value |= Self::FROM_PEER;
+            self.0.opcode.0 |= Self::FROM_PEER;
             self.0.user_data = peer.to_bits() as usize;
         }
     }
@@ -75,6 +80,11 @@ impl provider::Record for Record {
 
     fn blank() -> Self {
         Self(sys::urma_cr_t { status: Self::UNWRITTEN, ..Default::default() })
+    }
+
+    #[inline(always)]
+    fn erase(&mut self) {
+        self.0.user_ctx = provider::NO_ID;
     }
 
     #[inline(always)]
@@ -94,14 +104,27 @@ impl provider::Record for Record {
     #[inline(always)]
     fn received(&self) -> u32 {
         // A write with an immediate uses up a receive, but its bytes went elsewhere.
-        if self.0.opcode == sys::URMA_CR_OPC_WRITE_WITH_IMM { 0 } else { self.0.completion_len }
+        if self.opcode() == sys::URMA_CR_OPC_WRITE_WITH_IMM { 0 } else { self.0.completion_len }
     }
 
     #[inline(always)]
     fn received_plainly(&self) -> Option<u32> {
         let is_plain = self.0.status == sys::URMA_CR_SUCCESS
-            && self.0.opcode != sys::URMA_CR_OPC_WRITE_WITH_IMM;
+            && self.opcode().0 <= sys::URMA_CR_OPC_SEND_WITH_IMM.0;
         is_plain.then_some(self.0.completion_len)
+    }
+
+    #[inline(always)]
+    fn plain_message(&self) -> Option<(u32, Option<ConnectionId>)> {
+        if self.0.status != sys::URMA_CR_SUCCESS {
+            return None;
+        }
+        // One comparison rules out a known peer, and every opcode but a send's two.
+        if self.0.opcode.0 <= sys::URMA_CR_OPC_SEND_WITH_IMM.0 {
+            return Some((self.0.completion_len, None));
+        }
+        provider::unlikely();
+        Some((self.received_plainly()?, self.peer()))
     }
 
     #[inline(always)]
@@ -113,7 +136,7 @@ impl provider::Record for Record {
 
     #[inline(always)]
     fn peer(&self) -> Option<ConnectionId> {
-        let is_from_peer = self.0.flag.value & Self::FROM_PEER != 0;
+        let is_from_peer = self.0.opcode.0 & Self::FROM_PEER != 0;
         is_from_peer.then(|| ConnectionId::from_bits(self.0.user_data as u64))
     }
 
@@ -126,7 +149,7 @@ impl provider::Record for Record {
             status: record.status,
             local_id: record.local_id,
             is_message: is_receive && record.status == sys::URMA_CR_SUCCESS,
-            opcode: record.opcode,
+            opcode: self.opcode(),
             len: record.completion_len,
             // SAFETY: both members fill the union with integers, and it started as zeros.
             immediate: unsafe { record.data.imm_data },

@@ -13,6 +13,7 @@ use super::jfr::Jfr;
 use super::settings::{ReceiveSettings, SendSettings, receive_setters, send_setters};
 use crate::call::pointer;
 use crate::event::Role;
+use crate::receive::Receiver;
 use crate::{
     CompletionQueue, CompletionQueueHandle, ConnectionId, Context, Error, Jetty, JettyGroup, Mode,
     Result, Rm, SharedReceiveQueueHandle, TransportMode, Um, UnboundJetty, sys,
@@ -124,7 +125,8 @@ impl JettyBuilder {
             jetty_grp: self.group.as_ref().map_or(ptr::null_mut(), JettyGroup::as_raw),
             ..Default::default()
         };
-        let plan_jfr = Some((jfr.clone(), self.shared.is_some()));
+        let receiver = Receiver::new(jfr.clone(), self.shared.is_none())?;
+        let plan_jfr = Some((jfr, self.shared.is_some()));
         let plan = Plan { queue, mode: M::MODE, settings: self.send, connection, jfr: plan_jfr };
         let sender = plan.build(|| {
             let (membership, mut config) =
@@ -135,7 +137,7 @@ impl JettyBuilder {
             })?;
             Ok((Handle::Jetty(raw), membership))
         })?;
-        let mut jetty = Jetty::new(sender, jfr);
+        let mut jetty = Jetty::new(sender, receiver);
         if context.is_bonding() || !context.0.has_known_layout.load(Ordering::Relaxed) {
             jetty.read_extension()?;
             context.0.has_known_layout.store(true, Ordering::Relaxed);

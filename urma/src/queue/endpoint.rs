@@ -12,6 +12,7 @@ use super::teardown::{Report, Spare};
 use super::with_fresh_number;
 use crate::call::Raw;
 use crate::completion::{Claim, Side};
+use crate::doorbell::Doorbell;
 use crate::event::{Role, Subject};
 use crate::send::{Limits, Sender};
 use crate::target::ImportedJetty;
@@ -24,10 +25,22 @@ pub(crate) enum Handle {
 }
 
 impl Handle {
-    pub fn post_call(self) -> &'static str {
-        match self {
-            Self::Jetty(_) => "urma_post_jetty_send_wr",
-            Self::Jfs(_) => "urma_post_jfs_wr",
+    /// # Safety
+    ///
+    /// It must complete on `queue`.
+    pub unsafe fn doorbell(self, queue: &CompletionQueueHandle) -> Doorbell<sys::urma_jfs_wr_t> {
+        let functions = queue.context().library().functions();
+        // SAFETY: both entries are required, and the rest is passed on from the caller.
+        unsafe {
+            match self {
+                Self::Jetty(raw) => {
+                    let post = functions.urma_post_jetty_send_wr;
+                    Doorbell::new("urma_post_jetty_send_wr", post, raw.get(), queue)
+                }
+                Self::Jfs(raw) => {
+                    Doorbell::new("urma_post_jfs_wr", functions.urma_post_jfs_wr, raw.get(), queue)
+                }
+            }
         }
     }
 

@@ -1,15 +1,14 @@
 //! Jetties.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::jfr::Jfr;
 use super::{Handle, teardown};
 use crate::call::status;
 use crate::completion::Peer;
 use crate::descriptor::Blob;
 use crate::device::unsupported_abi;
+use crate::receive::Receiver;
 use crate::send::Sender;
 use crate::target::ImportedJetty;
 use crate::{
@@ -24,7 +23,7 @@ use crate::{
 #[doc(alias = "urma_jetty_t")]
 pub struct Jetty<M = Rm> {
     /// Dropped first, so that teardown holds the last reference to a JFR of the jetty's own.
-    jfr: Arc<Jfr>,
+    pub(crate) receiver: Receiver,
     pub(crate) sender: Sender,
     /// What a bonding device adds to its descriptor.
     extension: Vec<u8>,
@@ -32,9 +31,8 @@ pub struct Jetty<M = Rm> {
 }
 
 impl<M: Mode> Jetty<M> {
-    /// `jfr` must be open.
-    pub(super) fn new(sender: Sender, jfr: Arc<Jfr>) -> Self {
-        Self { jfr, sender, extension: Vec::new(), mode: PhantomData }
+    pub(super) fn new(sender: Sender, receiver: Receiver) -> Self {
+        Self { receiver, sender, extension: Vec::new(), mode: PhantomData }
     }
 
     /// Offers `sink` for one message. The completion has `tag`, and gives `sink` back filled.
@@ -43,14 +41,13 @@ impl<M: Mode> Jetty<M> {
     #[inline(always)]
     #[doc(alias = "urma_post_jetty_recv_wr")]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        // SAFETY: a jetty's JFR is open.
-        unsafe { self.jfr.post(sink, tag) }
+        self.receiver.post(sink, tag)
     }
 
     /// Describes it, for a peer to import or bind to.
     #[doc(alias = "urma_get_rjetty")]
     pub fn descriptor(&self) -> JettyDescriptor {
-        let (id, token) = (self.sender.endpoint().id, self.jfr.token);
+        let (id, token) = (self.sender.endpoint().id, self.receiver.jfr.token);
         let bare = JettyDescriptor::new(self.context(), TargetKind::Jetty, id, M::MODE, token);
         JettyDescriptor { extension: self.extension.clone(), ..bare }
     }
@@ -88,17 +85,17 @@ impl<M: Mode> Jetty<M> {
 
     /// How many receives its receive queue can hold.
     pub fn recv_depth(&self) -> usize {
-        self.jfr.depth_and_posted().0
+        self.receiver.jfr.depth
     }
 
     /// How many receives of its receive queue have not been polled yet.
     pub fn recvs_in_flight(&self) -> usize {
-        self.jfr.depth_and_posted().1
+        self.receiver.in_flight()
     }
 
     /// Its context.
     pub fn context(&self) -> &Context {
-        self.jfr.queue.context()
+        self.receiver.jfr.queue.context()
     }
 
     /// The C handle, valid while this jetty lives. It has no lock of its own, so post through
@@ -121,7 +118,7 @@ impl<M: Mode> Jetty<M> {
         self,
         queues: impl IntoIterator<Item = &'a mut CompletionQueue>,
     ) -> Result<Vec<Completion>> {
-        drop(self.jfr);
+        drop(self.receiver);
         teardown::close(self.sender, queues)
     }
 }
@@ -130,11 +127,11 @@ impl<M: Connectionless> Jetty<M> {
     /// Gives a target that is a connection of its own: requests to it, and this jetty's messages from
     /// it, complete with its [`id`](Target::id). That lasts until it and its clones are dropped.
     pub fn add_peer(&self, target: &Target<M>) -> Result<Target<M>> {
-        self.context().check_same("add_peer", &target.import.context)?;
-        if target.import.kind != TargetKind::Jetty {
+        self.context().check_same("add_peer", &target.destination.import.context)?;
+        if target.destination.import.kind != TargetKind::Jetty {
             return Err(Error::invalid("add_peer", "messages never come from a group or a JFR"));
         }
-        let peer = Peer::new(&self.jfr.queue, self.local_id().number, target.remote_id())?;
+        let peer = Peer::new(&self.receiver.jfr.queue, self.local_id().number, target.remote_id())?;
         Ok(target.routed(peer))
     }
 }

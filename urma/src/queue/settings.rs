@@ -52,7 +52,8 @@ impl SendSettings {
         within("create", "err_timeout", self.err_timeout.into(), 0..=31)?;
         Ok(sys::urma_jfs_cfg_t {
             depth: self.depth,
-            flag: sys::urma_jfs_flag_t::NONE.with_lock_free(context.lock_free()),
+            // A send queue has one poster, and udma's poll never takes its lock. Bonding has threads of its own.
+            flag: sys::urma_jfs_flag_t::NONE.with_lock_free((!context.is_bonding()).into()),
             trans_mode: mode.to_raw(),
             priority,
             max_sge: self.max_sge as u8,
@@ -119,9 +120,7 @@ impl ReceiveSettings {
         Ok(sys::urma_jfr_cfg_t {
             id: 0,
             depth: self.depth,
-            flag: sys::urma_jfr_flag_t::NONE
-                .with_token_policy(sys::URMA_TOKEN_PLAIN_TEXT)
-                .with_lock_free(context.lock_free()),
+            flag: sys::urma_jfr_flag_t::NONE.with_token_policy(sys::URMA_TOKEN_PLAIN_TEXT),
             trans_mode: mode.to_raw(),
             max_sge: self.max_sge as u8,
             min_rnr_timer: self.min_rnr_timer,

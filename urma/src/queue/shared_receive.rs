@@ -117,8 +117,7 @@ impl SharedReceiveQueue {
     #[inline(always)]
     #[doc(alias = "urma_post_jfr_wr")]
     pub fn post_recv<S: Sink>(&mut self, sink: S, tag: u64) -> Result<(), Refused<S>> {
-        // SAFETY: the builder opened the JFR.
-        unsafe { self.0.jfr.post(sink, tag) }
+        self.0.jfr.post(sink, tag)
     }
 
     /// Posts buffers of `pool`, with tag 0, until the queue is full or the pool is empty. Says how many.
@@ -132,7 +131,7 @@ impl SharedReceiveQueue {
         within("set_limit", "the limit", limit, 0..=self.depth() as u32)?;
         let mask = sys::JFR_RX_THRESHOLD.0;
         let mut attr = sys::urma_jfr_attr_t { mask, rx_threshold: limit, ..Default::default() };
-        let _pass = self.0.jfr.queue.0.gate.enter();
+        let _pass = self.0.jfr.queue.0.gate.enter_for_control();
         // SAFETY: the JFR is live, and its gate is held.
         status("urma_modify_jfr", unsafe {
             self.context().library().urma_modify_jfr(self.as_raw(), &mut attr)
@@ -167,12 +166,12 @@ impl SharedReceiveQueue {
 
     /// How many receives can be posted.
     pub fn depth(&self) -> usize {
-        self.0.jfr.depth_and_posted().0
+        self.0.jfr.depth
     }
 
     /// How many receives have not been polled yet.
     pub fn in_flight(&self) -> usize {
-        self.0.jfr.depth_and_posted().1
+        self.0.jfr.in_flight()
     }
 
     /// Its context.
@@ -180,7 +179,7 @@ impl SharedReceiveQueue {
         self.0.jfr.queue.context()
     }
 
-    /// The C handle, valid while this queue or a jetty of it lives. It has no lock of its own.
+    /// The C handle, valid while this queue or a jetty of it lives.
     pub fn as_raw(&self) -> *mut sys::urma_jfr_t {
         self.0.jfr.raw.get()
     }

@@ -6,6 +6,7 @@
 //! | Flush | the send side's poller, after the marker | Flushing gives nothing before; it proves the unfetched requests free |
 //! | Unbind and delete | the receive side's poller, once it has caught up | Deletion purges unread messages, whose buffers may be a shared queue's |
 //!
+//! A deletion is slow only while the device flushes, and the marker says that it has finished.
 //! A successful deletion is proof by itself, so a step that fails or times out only makes it slower.
 
 use std::mem::ManuallyDrop;
@@ -17,7 +18,7 @@ use verbs_core::provider::{self, AnyOrder, BATCH, Backoff, Deadline, Until, Work
 
 use super::{Endpoint, Handle};
 use crate::call::status;
-use crate::completion::{Desk, Doomed, Record, delete_when_harmless};
+use crate::completion::{Doomed, Record, delete_when_harmless};
 use crate::send::Sender;
 use crate::{Completion, CompletionQueue, CompletionQueueHandle, Error, ErrorKind, Result, sys};
 
@@ -127,15 +128,12 @@ impl Doomed for Teardown {
         self.endpoint.queues()
     }
 
-    unsafe fn delete(&self, desk: &mut Desk) -> (&'static str, sys::urma_status_t) {
+    unsafe fn delete(&self) -> (&'static str, sys::urma_status_t) {
         let library = self.endpoint.library();
-        // SAFETY: the handle is live and unbound, and the caller holds both gates.
+        // SAFETY: the handle is live and unbound, and the caller vouches for the rest.
         unsafe {
             match self.endpoint.handle {
-                Handle::Jetty(raw) => {
-                    desk.peers.iter_mut().for_each(|peers| peers.forget_jetty(self.number()));
-                    ("urma_delete_jetty", library.urma_delete_jetty(raw.get()))
-                }
+                Handle::Jetty(raw) => ("urma_delete_jetty", library.urma_delete_jetty(raw.get())),
                 Handle::Jfs(raw) => ("urma_delete_jfs", library.urma_delete_jfs(raw.get())),
             }
         }
@@ -145,6 +143,11 @@ impl Doomed for Teardown {
         if let Err(error) = deleted {
             leak(self, "a send queue, its buffers and its parents", &error);
             return Err(error);
+        }
+        // A spare's number is still its predecessor's.
+        if let (Handle::Jetty(_), Some(_)) = (self.endpoint.handle, &self.requests) {
+            let mut desk = self.endpoint.queues()[1].0.gate.enter();
+            desk.peers.iter_mut().for_each(|peers| peers.forget_jetty(self.number()));
         }
         // SAFETY: the queue is deleted.
         drop(self.requests.take().map(|requests| unsafe { requests.retire() }));

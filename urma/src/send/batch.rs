@@ -1,13 +1,16 @@
 //! Several requests under one doorbell.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::{fmt, ptr};
 
 use verbs_core::provider::{AnyOperand, Cursor};
 
 use super::chain::Frame;
-use super::{SendOptions, Sender, To, Work, is_not_queued, post_error};
-use crate::{Payload, Refused, Result, Rm, Sink};
+use super::{SendOptions, Sender, To, Work, Wr};
+use crate::doorbell::Rejection;
+use crate::receive::{Receiver, Unposted};
+use crate::{Error, Payload, Refused, Result, Rm, Sink};
 
 /// Requests that reach the device together, on [`submit`](Self::submit).
 ///
@@ -15,12 +18,17 @@ use crate::{Payload, Refused, Result, Rm, Sink};
 /// them, and drops their payloads.
 #[must_use = "nothing is posted until the batch is submitted"]
 pub struct Batch<'a, M = Rm> {
+    receiver: Option<Receiving<'a>>,
     pub(super) sender: Enlisting<'a>,
-    mode: PhantomData<M>,
+    /// A batch stays on its thread, as on the other fabrics.
+    mode: PhantomData<(M, *mut ())>,
 }
 
 /// A sender whose chain has room for its whole queue, and holds the requests staged last.
 pub(super) struct Enlisting<'a>(&'a mut Sender);
+
+/// A receiver whose list is this batch's.
+struct Receiving<'a>(&'a mut Receiver);
 
 /// Keeps the fast loop's state in registers, and stores it however the loop ends.
 struct Staging<'a> {
@@ -125,7 +133,64 @@ impl Enlisting<'_> {
         options: &SendOptions,
     ) -> Result<(), Refused<P>> {
         // SAFETY: no request of the chain can complete yet, so the queue is full before the chain is.
-        unsafe { self.0.enlist(to, operand, work, tag, options) }.map(drop)
+        unsafe { self.0.enlist(to, operand, work, tag, options) }
+    }
+
+    #[inline(always)]
+    fn submit(&mut self) -> Result<(), Refused<Unposted>> {
+        let len = self.0.chain.len();
+        if self.0.limits.is_bonding {
+            self.submit_singly()?;
+        } else if len > 0 {
+            self.ring(0..len)?;
+        }
+        self.0.chain.clear();
+        self.0.has_batch = false;
+        Ok(())
+    }
+
+    /// Bonding sends a whole list to its first target, and does not say how much of it it took.
+    #[inline(never)]
+    fn submit_singly(&mut self) -> Result<(), Refused<Unposted>> {
+        (0..self.0.chain.len()).try_for_each(|index| self.ring(index..index + 1))
+    }
+
+    /// Posts a part of the chain, which must not be empty, and follow all that has been posted.
+    #[inline(always)]
+    fn ring(&mut self, part: Range<usize>) -> Result<(), Refused<Unposted>> {
+        let Sender { chain, doorbell, .. } = &mut *self.0;
+        // SAFETY: the requests are in the chain, linked in order, and staged.
+        let posted = unsafe {
+            let (list, last) = (chain.request(part.start), chain.request(part.end - 1));
+            let next = std::mem::replace(&mut (*last).next, ptr::null_mut());
+            let posted = doorbell.ring(list);
+            (*last).next = next;
+            posted
+        };
+        match posted {
+            Ok(()) => Ok(()),
+            Err(rejection) => Err(self.rejected(part, rejection)),
+        }
+    }
+
+    #[cold]
+    fn rejected(&mut self, part: Range<usize>, rejection: Rejection<Wr>) -> Refused<Unposted> {
+        let named = part.clone().find(|&index| self.0.chain.request(index) == rejection.request);
+        let known = named.or((part.len() == 1 && rejection.is_full()).then_some(part.start));
+        // SAFETY: the device has nothing from the rejected request on, or beyond its list.
+        let unposted = unsafe { self.withdraw(known.unwrap_or(part.end)) };
+        if known.is_none() {
+            self.0.requests.hold();
+        }
+        Refused::new(self.0.doorbell.error(&rejection), Some(unposted))
+    }
+
+    /// Ends a batch whose receives were refused, before any of the chain was posted.
+    #[cold]
+    fn refusal(&mut self, error: Error, mut unposted: Unposted) -> Refused<Unposted> {
+        // SAFETY: the device has none of them.
+        unposted.extend(unsafe { self.withdraw(0) });
+        Refused::new(error, Some(unposted))
     }
 
     /// Takes back the requests from `first` on, and gives them in order.
@@ -133,7 +198,7 @@ impl Enlisting<'_> {
     /// # Safety
     ///
     /// The device must have none of them.
-    unsafe fn withdraw(&mut self, first: usize) -> Vec<(u64, Payload)> {
+    unsafe fn withdraw(&mut self, first: usize) -> Unposted {
         let Sender { chain, requests, .. } = &mut *self.0;
         let len = chain.len();
         // First, so that nothing is withdrawn a second time if this unwinds.
@@ -148,10 +213,12 @@ impl Enlisting<'_> {
 
 impl<'a, M> Batch<'a, M> {
     #[inline]
-    pub(crate) fn new(sender: &'a mut Sender) -> Self {
+    pub(crate) fn new(sender: &'a mut Sender, mut receiver: Option<&'a mut Receiver>) -> Self {
+        receiver.iter_mut().for_each(|receiver| receiver.start_list());
+        sender.begin();
         sender.chain.restart(sender.depth());
-        sender.receives.restart();
-        Self { sender: Enlisting(sender), mode: PhantomData }
+        sender.has_batch = true;
+        Self { receiver: receiver.map(Receiving), sender: Enlisting(sender), mode: PhantomData }
     }
 
     /// Adds a receive for the jetty. Receives are posted before the other requests.
@@ -168,14 +235,18 @@ impl<'a, M> Batch<'a, M> {
         &mut self,
         sinks: impl IntoIterator<Item = (S, u64)>,
     ) -> Result<(), Refused<S>> {
-        let Sender { receives, endpoint, .. } = &mut *self.sender.0;
-        // SAFETY: the batch has the jetty to itself.
-        unsafe { receives.add(endpoint.jfr.as_deref(), sinks.into_iter()) }
+        let mut sinks = sinks.into_iter();
+        match &mut self.receiver {
+            Some(receiver) => receiver.0.enlist(sinks),
+            None => sinks.next().map_or(Ok(()), |(sink, _)| {
+                Err(Refused::new(Error::invalid("post", "a send queue cannot receive"), Some(sink)))
+            }),
+        }
     }
 
     /// How many requests it has.
     pub fn len(&self) -> usize {
-        self.sender.0.chain.len() + self.sender.0.receives.len()
+        self.sender.0.chain.len() + self.receiver.as_ref().map_or(0, |it| it.0.list_len())
     }
 
     /// Whether it has none.
@@ -185,45 +256,16 @@ impl<'a, M> Batch<'a, M> {
 
     /// Posts the requests. A refusal gives the tag and payload of each that was not posted, receives first;
     /// the others complete as usual.
+    #[inline(always)]
     pub fn submit(mut self) -> Result<(), Refused<Vec<(u64, Payload)>>> {
-        let sender = &mut *self.sender.0;
-        if let Some(jfr) = &sender.endpoint.jfr {
-            // SAFETY: the batch has the jetty to itself, and the device has none of its other requests.
-            unsafe {
-                if let Err((error, mut unposted)) = sender.receives.submit(jfr) {
-                    unposted.extend(self.sender.withdraw(0));
-                    return Err(Refused::new(error, Some(unposted)));
-                }
-            }
+        if let Some(receiver) = &mut self.receiver
+            && let Err((error, unposted)) = receiver.0.submit()
+        {
+            return Err(self.sender.refusal(error, unposted));
         }
-        let len = sender.chain.len();
-        // Bonding sends a whole list to its first target, and does not say how much of it it took.
-        let step = if sender.limits.is_bonding { 1 } else { len.max(1) };
-        let mut first = 0;
-        while first < len {
-            let end = first + step;
-            // SAFETY: the requests are in the chain, linked in order, and staged.
-            let posted = unsafe {
-                let (list, last) = (sender.chain.request(first), sender.chain.request(end - 1));
-                let next = std::mem::replace(&mut (*last).next, ptr::null_mut());
-                let posted = sender.ring(list);
-                (*last).next = next;
-                posted
-            };
-            if let Err((code, bad)) = posted {
-                let named = (first..end).find(|&index| sender.chain.request(index) == bad);
-                let known = named.or((step == 1 && is_not_queued(code, false)).then_some(first));
-                let error = post_error(sender.endpoint.handle.post_call(), code);
-                // SAFETY: the device has nothing from the rejected request on, or beyond its list.
-                let unposted = unsafe { self.sender.withdraw(known.unwrap_or(end)) };
-                if known.is_none() {
-                    self.sender.0.requests.hold();
-                }
-                return Err(Refused::new(error, Some(unposted)));
-            }
-            first = end;
-        }
-        sender.chain.clear();
+        self.sender.submit()?;
+        // Both lists are empty now.
+        std::mem::forget(self);
         Ok(())
     }
 }
@@ -231,13 +273,20 @@ impl<'a, M> Batch<'a, M> {
 impl Drop for Enlisting<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let (1.., Some(jfr)) = (self.0.receives.len(), &self.0.endpoint.jfr) {
-            // SAFETY: the batch had the jetty to itself, and submitting leaves no receive in it.
-            drop(unsafe { self.0.receives.withdraw(jfr, 0) });
-        }
+        self.0.has_batch = false;
         if self.0.chain.len() > 0 {
             // SAFETY: submitting empties the chain, so the device has none of them.
             drop(unsafe { self.withdraw(0) });
+        }
+    }
+}
+
+impl Drop for Receiving<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.list_len() > 0 {
+            // SAFETY: submitting empties the list, so the device has none of them.
+            drop(unsafe { self.0.withdraw(0) });
         }
     }
 }

@@ -78,7 +78,7 @@ pub(crate) unsafe fn write_pieces(staged: &Staged, to: *mut sys::urma_sge_t) {
 ///
 /// `staged` must be current and plain, and `piece` valid.
 #[inline(always)]
-pub(crate) unsafe fn update_piece(staged: &Staged, piece: *mut sys::urma_sge_t) {
+pub(super) unsafe fn update_piece(staged: &Staged, piece: *mut sys::urma_sge_t) {
     // SAFETY: passed on from the caller.
     unsafe {
         ((*piece).addr, (*piece).len) = ((*staged.spans).address, staged.len);

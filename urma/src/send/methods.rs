@@ -9,10 +9,10 @@ use crate::{
 /// The destination of a method that has a `target` parameter, or of one that has none.
 macro_rules! to {
     () => {
-        To::Bound
+        To::Usual
     };
     ($target:ident) => {
-        To::Target(&$target.import, $target.connection)
+        To::Target(&$target.destination)
     };
 }
 
@@ -221,12 +221,13 @@ macro_rules! inline_write {
 }
 
 macro_rules! send_side {
-    ($($queue:ident),*) => {$(
+    ($($queue:ident, |$this:ident| $receiver:expr;)*) => {$(
         impl<M: Mode> $queue<M> {
             /// Starts requests that share one doorbell. A bonding device gets them one by one.
             #[inline]
             pub fn batch(&mut self) -> Batch<'_, M> {
-                Batch::new(&mut self.sender)
+                let $this = self;
+                Batch::new(&mut $this.sender, $receiver)
             }
 
             /// How many requests its send side can have in flight.
@@ -275,7 +276,10 @@ macro_rules! send_side {
     )*};
 }
 
-send_side!(Jetty, SendQueue);
+send_side! {
+    Jetty, |jetty| Some(&mut jetty.receiver);
+    SendQueue, |queue| None;
+}
 
 impl Jetty<Rc> {
     sends!();

@@ -4,11 +4,9 @@ mod batch;
 mod chain;
 mod methods;
 mod options;
-mod receives;
 mod work;
 
-use std::ffi::c_void;
-use std::mem::{ManuallyDrop, transmute};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
@@ -17,36 +15,32 @@ use verbs_core::provider::{
 };
 
 pub use batch::Batch;
-pub(crate) use chain::{update_piece, write_pieces};
+pub(crate) use chain::write_pieces;
 pub use options::{AtomicValue, Notify, Placement, SendOptions};
 pub(crate) use work::{Limits, To, Work};
 
-use crate::call::{failure, status};
-use crate::queue::{Endpoint, Handle};
-use crate::target::ImportedJetty;
-use crate::{CompletionQueueHandle, ConnectionId, Error, ErrorKind, Refused, Result, sys};
-use chain::Chain;
-use receives::Receives;
+use crate::doorbell::{Doorbell, Rejection};
+use crate::queue::Endpoint;
+use crate::target::{Destination, ImportedJetty};
+use crate::{ConnectionId, Error, ErrorKind, Refused, Result, sys};
+use chain::{Chain, update_piece};
 
 type Wr = sys::urma_jfs_wr_t;
-type PostFn = unsafe extern "C" fn(*mut c_void, *mut Wr, *mut *mut Wr) -> sys::urma_status_t;
 
 /// The send side of a queue. Dropping it starts the queue's teardown.
 pub(crate) struct Sender {
     requests: ManuallyDrop<WorkQueue<AnyOrder>>,
     endpoint: ManuallyDrop<Box<Endpoint>>,
     pub limits: Limits,
-    /// A jetty's and a JFS's functions differ only in the type of the handle.
-    post: Option<PostFn>,
-    handle: *mut c_void,
-    queue: CompletionQueueHandle,
+    doorbell: Doorbell<Wr>,
     /// The first is for the usual target, and the second for any other.
     plain: *mut [PlainSend; 2],
-    /// The addresses of the usual target's import, and of the last other one that was sent to.
+    /// The names of the usual target, and of the last other one that was sent to.
     usual: usize,
     other: usize,
     chain: Chain,
-    receives: Receives,
+    /// A batch was begun, and neither submitted nor dropped.
+    has_batch: bool,
 }
 
 /// A signalled send of one piece. Only the target, the id and the piece change.
@@ -62,33 +56,10 @@ unsafe impl Send for Sender {}
 // SAFETY: a shared reference follows none of the pointers.
 unsafe impl Sync for Sender {}
 
-/// Whether a lone request that a post refused is certainly not queued. Bonding may leave `bad_wr`
-/// alone or point it at a copy, but a full queue takes nothing on any provider.
-pub(crate) fn is_not_queued(code: sys::urma_status_t, is_bad_wr: bool) -> bool {
-    is_bad_wr || is_full(code)
-}
-
-fn is_full(code: sys::urma_status_t) -> bool {
-    code == sys::URMA_ENOMEM || code == sys::URMA_EAGAIN
-}
-
-pub(crate) fn post_error(call: &'static str, code: sys::urma_status_t) -> Error {
-    if is_full(code) { Error::queue_full() } else { failure(call, code) }
-}
-
 impl Sender {
     pub fn new(requests: WorkQueue<AnyOrder>, endpoint: Endpoint, limits: Limits) -> Self {
-        let functions = endpoint.queue.context().library().functions();
-        // SAFETY: the types differ only in what their first pointer points to.
-        #[allow(clippy::missing_transmute_annotations)]
-        let (post, handle) = unsafe {
-            match endpoint.handle {
-                Handle::Jetty(raw) => {
-                    (transmute(functions.urma_post_jetty_send_wr), raw.get().cast())
-                }
-                Handle::Jfs(raw) => (transmute(functions.urma_post_jfs_wr), raw.get().cast()),
-            }
-        };
+        // SAFETY: that is the endpoint's own completion queue.
+        let doorbell = unsafe { endpoint.handle.doorbell(&endpoint.queue) };
         let plain = Box::into_raw(Box::<[PlainSend; 2]>::default());
         // SAFETY: they were just allocated.
         (0..2).for_each(|index| unsafe {
@@ -100,15 +71,13 @@ impl Sender {
         Self {
             chain: Chain::new(requests.config().max_pieces),
             requests: ManuallyDrop::new(requests),
-            queue: endpoint.queue.clone(),
             endpoint: ManuallyDrop::new(Box::new(endpoint)),
             limits,
-            post,
-            handle,
+            doorbell,
             plain,
             usual: 0,
             other: 0,
-            receives: Receives::default(),
+            has_batch: false,
         }
     }
 
@@ -129,23 +98,41 @@ impl Sender {
     #[inline(always)]
     fn is_usual(&self, to: To) -> bool {
         match to {
-            To::Target(import, connection) => {
-                (Arc::as_ptr(import).addr() ^ self.usual) as u64 | connection.to_bits() == 0
-            }
-            To::Bound => true,
+            To::Target(destination) => destination.name == self.usual,
+            To::Usual => true,
         }
     }
 
     /// Makes a target the usual one if it comes twice in a row, and the last is free to go.
     #[inline(always)]
     fn note_other(&mut self, to: To) {
-        if let To::Target(import, ConnectionId::NONE) = to
-            && std::mem::replace(&mut self.other, Arc::as_ptr(import).addr()) == self.other
+        if let To::Target(Destination { import, connection: ConnectionId::NONE, name }) = to
+            && std::mem::replace(&mut self.other, *name) == *name
             && import.domain == self.limits.domain
             && (self.usual == 0 || self.in_flight() == 0)
         {
             self.make_usual(import);
         }
+    }
+
+    /// Spares a request for the usual target a reference of its own.
+    #[inline(always)]
+    fn resolve<'a>(&mut self, to: To<'a>) -> To<'a> {
+        if self.is_usual(to) {
+            return To::Usual;
+        }
+        self.note_other(to);
+        to
+    }
+
+    /// Empties the chain for new requests.
+    #[inline(always)]
+    fn begin(&mut self) {
+        // A forgotten batch's requests were never posted, so no later record may vouch for them.
+        if std::mem::take(&mut self.has_batch) {
+            self.requests.hold();
+        }
+        self.chain.clear();
     }
 
     pub fn endpoint(&self) -> &Endpoint {
@@ -168,58 +155,25 @@ impl Sender {
     #[inline(always)]
     fn target(&self, to: To) -> *mut sys::urma_target_jetty_t {
         match to {
-            To::Target(import, _) => import.raw.get(),
-            To::Bound => {
-                self.endpoint.bound.as_ref().map_or(ptr::null_mut(), |peer| peer.raw.get())
-            }
+            To::Target(destination) => destination.import.raw.get(),
+            // SAFETY: the sender owns the plain sends.
+            To::Usual => unsafe { (*self.plain)[0].request.tjetty },
         }
     }
 
-    /// Makes the C call, and on failure gives the status and `bad_wr`.
-    ///
     /// # Safety
     ///
-    /// The list must be well formed, and what it names must live until it completes.
-    #[inline(always)]
-    unsafe fn ring(&self, list: *mut Wr) -> Result<(), (sys::urma_status_t, *mut Wr)> {
-        let _pass = self.queue.0.gate.enter_promptly().ok_or((sys::URMA_EAGAIN, list))?;
-        let mut bad = ptr::null_mut();
-        // SAFETY: every library has the function, the handle is live and its gate is held.
-        match unsafe { self.post.unwrap_unchecked()(self.handle, list, &mut bad) } {
-            sys::URMA_SUCCESS => Ok(()),
-            code => Err((code, bad)),
-        }
-    }
-
-    /// Posts one request.
-    ///
-    /// # Safety
-    ///
-    /// It must be the request that was staged last, well formed, and have no `next`.
-    #[inline(always)]
-    unsafe fn ring_one<P: AnyOperand>(
-        &mut self,
-        request: *mut Wr,
-        id: u64,
-    ) -> Result<(), Refused<P>> {
-        // SAFETY: the ledger keeps what a staged request names, and this one was staged last.
-        unsafe { self.ring(request).map_err(|(code, bad)| self.refusal(id, code, bad == request)) }
-    }
-
-    /// # Safety
-    ///
-    /// `id` must have been staged last, and posted alone with this result.
+    /// `request` must have been staged last, and posted alone with this result.
     #[cold]
     #[inline(never)]
     unsafe fn refusal<P: AnyOperand>(
         &mut self,
-        id: u64,
-        code: sys::urma_status_t,
-        is_bad_wr: bool,
+        request: *mut Wr,
+        rejection: Rejection<Wr>,
     ) -> Refused<P> {
-        let error = post_error(self.endpoint.handle.post_call(), code);
+        let error = self.doorbell.error(&rejection);
         // SAFETY: it is withdrawn only if the device does not have it.
-        unsafe { self.requests.refused(id, error, is_not_queued(code, is_bad_wr)) }
+        unsafe { self.requests.refused((*request).user_ctx, error, rejection.excludes(request)) }
     }
 
     /// A signalled send, which is fastest for one buffer.
@@ -267,7 +221,13 @@ impl Sender {
             let plain = &raw mut (*self.plain)[which];
             (*plain).request.user_ctx = staged.id;
             update_piece(staged, &raw mut (*plain).piece);
-            self.ring_one(plain.cast(), staged.id)
+            match self.doorbell.ring(plain.cast()) {
+                Ok(()) => Ok(()),
+                // Finding the request again spares a register across the call.
+                Err(rejection) => {
+                    Err(self.refusal(self.plain.cast::<PlainSend>().add(which).cast(), rejection))
+                }
+            }
         }
     }
 
@@ -275,9 +235,9 @@ impl Sender {
     #[inline(always)]
     fn stage_send<P: AnyOperand>(&mut self, to: To, source: P, tag: u64) -> Result<Staged, P> {
         let (anchor, connection) = match to {
-            To::Target(import, _) if import.domain != self.limits.domain => return Err(source),
-            To::Target(import, connection) => (Some(import.clone() as Anchor), connection),
-            To::Bound => (None, ConnectionId::NONE),
+            To::Target(to) if to.import.domain != self.limits.domain => return Err(source),
+            To::Target(to) => (Some(to.import.clone() as Anchor), to.connection),
+            To::Usual => (None, ConnectionId::NONE),
         };
         let mut request = self.limits.plain_send(tag);
         request.connection = connection;
@@ -313,7 +273,8 @@ impl Sender {
         work: Work,
         tag: u64,
         options: &SendOptions,
-    ) -> Result<u64, Refused<P>> {
+    ) -> Result<(), Refused<P>> {
+        let to = self.resolve(to);
         let mut request = match self.limits.request(to, work, tag, options) {
             Ok(request) => request,
             Err(error) => return Err(Refused::new(error, Some(operand))),
@@ -324,7 +285,7 @@ impl Sender {
             let operand = match self.requests.stage_plain(operand, &mut request) {
                 Ok(staged) => {
                     self.chain.push(&staged, target, work, options);
-                    return Ok(staged.id);
+                    return Ok(());
                 }
                 Err(operand) => operand,
             };
@@ -333,7 +294,7 @@ impl Sender {
             }
             let staged = self.requests.stage(operand, request)?;
             self.chain.push(&staged, target, work, options);
-            Ok(staged.id)
+            Ok(())
         }
     }
 
@@ -350,7 +311,7 @@ impl Sender {
         work: Work,
         request: Request,
         options: &SendOptions,
-    ) -> Result<u64, Refused<P>> {
+    ) -> Result<(), Refused<P>> {
         let payload = operand.into();
         let staged = if payload.is_cpu_accessible() {
             self.requests.stage(payload, request).map_err(Refused::into_parts)
@@ -362,7 +323,7 @@ impl Sender {
             .map_err(|(error, payload)| Refused::new(error, payload.and_then(P::from_payload)))?;
         // SAFETY: the request was just staged, within the queue's limit on pieces.
         unsafe { self.chain.push(&staged, target, work, options) };
-        Ok(staged.id)
+        Ok(())
     }
 
     /// Posts any request.
@@ -375,24 +336,24 @@ impl Sender {
         tag: u64,
         options: &SendOptions,
     ) -> Result<(), Refused<P>> {
-        self.chain.clear();
+        self.begin();
         // SAFETY: an empty chain has room for one request, which is then the one staged last.
         unsafe {
-            let id = self.enlist(to, operand, work, tag, options)?;
-            self.ring_only(id)
+            self.enlist(to, operand, work, tag, options)?;
+            self.ring_only()
         }
     }
 
     /// # Safety
     ///
-    /// The chain must hold only the request `id`, which was staged last.
+    /// The chain must hold only the request that was staged last.
     #[inline(always)]
-    unsafe fn ring_only<P: AnyOperand>(&mut self, id: u64) -> Result<(), Refused<P>> {
+    unsafe fn ring_only<P: AnyOperand>(&mut self) -> Result<(), Refused<P>> {
         let request = self.chain.request(0);
         // SAFETY: passed on from the caller.
         unsafe {
             (*request).next = ptr::null_mut();
-            self.ring_one(request, id)
+            self.doorbell.ring(request).map_err(|rejection| self.refusal(request, rejection))
         }
     }
 
@@ -406,7 +367,8 @@ impl Sender {
         options: &SendOptions,
     ) -> Result<()> {
         self.limits.check_lent("inline bytes")?;
-        let options = options.inline(true);
+        self.begin();
+        let (to, options) = (self.resolve(to), options.inline(true));
         let request = self.limits.request(to, work, tag, &options)?;
         let (len, room, limit) = (bytes.len(), request.remote_len, request.max_len);
         if len > limit as usize {
@@ -421,11 +383,10 @@ impl Sender {
             Span { address: bytes.as_ptr().expose_provenance() as u64, len: len as u32, key: 0 };
         let staged = self.requests.stage((), request)?;
         let staged = Staged { spans: &span, keys: &0, count: 1, len: span.len, ..staged };
-        self.chain.clear();
         // SAFETY: an empty chain has room for one request of one piece, whose bytes outlast the call.
         unsafe {
             self.chain.push(&staged, self.target(to), work, &options);
-            Ok(self.ring_only::<()>(staged.id)?)
+            Ok(self.ring_only::<()>()?)
         }
     }
 
@@ -434,12 +395,8 @@ impl Sender {
     /// See `post_raw` on the public types.
     pub unsafe fn post_raw(&mut self, request: &mut Wr, tag: u64) -> Result<()> {
         (request.user_ctx, request.next) = (raw_id(tag), ptr::null_mut());
-        let call = self.endpoint.handle.post_call();
         // SAFETY: passed on from the caller.
-        unsafe { self.ring(request) }.or_else(|(code, _)| match is_full(code) {
-            true => Err(Error::queue_full()),
-            false => status(call, code),
-        })
+        unsafe { self.doorbell.ring(request) }.map_err(|rejection| self.doorbell.error(&rejection))
     }
 }
 

@@ -7,19 +7,18 @@ use verbs_core::provider::{Anchor, DomainId, Request};
 
 use super::{Notify, SendOptions};
 use crate::context::wrong_context;
-use crate::target::ImportedJetty;
+use crate::target::Destination;
 use crate::{
-    Access, ConnectionId, Context, Error, ErrorKind, Operation, RemoteSlice, Result, TransportMode,
-    sys,
+    Access, Context, Error, ErrorKind, Operation, RemoteSlice, Result, TransportMode, sys,
 };
 
 /// Where a request goes.
 #[derive(Clone, Copy)]
 pub(crate) enum To<'a> {
-    /// The request must keep the import, and completes on the connection unless that is `NONE`.
-    Target(&'a Arc<ImportedJetty>, ConnectionId),
-    /// The peer of an RC jetty, which the jetty keeps.
-    Bound,
+    /// The request must keep the import, unless the queue finds that it is the usual one.
+    Target(&'a Destination),
+    /// The target that the queue keeps: for an RC jetty, its peer.
+    Usual,
 }
 
 /// What a request does.
@@ -118,12 +117,12 @@ impl Limits {
             request.remote_len = remote.len();
             request.keep[1] = Some(anchor(remote, work));
         }
-        if let To::Target(import, connection) = to {
+        if let To::Target(Destination { import, connection, .. }) = to {
             if import.domain != self.domain {
                 return Err(wrong_context("post"));
             }
             request.keep[0] = Some(import.clone());
-            request.connection = connection;
+            request.connection = *connection;
         }
         Ok(request)
     }

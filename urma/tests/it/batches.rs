@@ -156,3 +156,28 @@ fn the_usual_target_is_replaced_only_when_none_of_its_sends_is_in_flight() {
     sender.close([&mut a.cq]).unwrap();
     assert_eq!(unimported(), 2);
 }
+
+#[test]
+fn no_later_request_vouches_for_those_of_a_forgotten_batch() {
+    let fabric = Fabric::new();
+    let mut pair = Pair::new(&fabric);
+    let mut batch = pair.sender.batch();
+    let unsignalled = SendOptions::new().signalled(false);
+    batch.post_send_with(&pair.target, pair.a.holding(b"never"), 0, &unsignalled).unwrap();
+    std::mem::forget(batch);
+    pair.offer(0);
+    pair.send(b"later", 1);
+    assert_eq!(pair.a.failure(), ErrorKind::Cancelled);
+    assert_eq!((pair.a.success().tag(), bytes(&pair.b.success())), (1, &b"later"[..]));
+}
+
+#[test]
+fn a_forgotten_batch_costs_its_own_places_and_no_more() {
+    let fabric = Fabric::new();
+    let mut pair = Pair::new(&fabric);
+    let mut batch = pair.sender.batch();
+    batch.post_send(&pair.target, pair.a.holding(b"never"), 0).unwrap();
+    std::mem::forget(batch);
+    (0..40).for_each(|_| pair.exchange());
+    assert_eq!(tags(&pair.sender.close([&mut pair.a.cq]).unwrap()), [0]);
+}

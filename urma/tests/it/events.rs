@@ -89,6 +89,8 @@ fn every_event_names_its_subject_and_blocks_no_deletion() {
         (host.builder().build().unwrap(), SendQueue::builder(&host.cq).build().unwrap());
     let (receives, group) =
         (SharedReceiveQueue::new(&host.cq, 4).unwrap(), JettyGroup::new(&host.context).unwrap());
+    // SAFETY: the jetty is live, and so is the receive queue that it was created with.
+    let own_number = unsafe { (*(*jetty.as_raw()).jetty_cfg.recv.shared.jfr).jfr_id.id };
     for (raw, number, expected) in [
         (sys::URMA_EVENT_JFC_ERR, host.cq.number(), Event::CompletionQueueFailed(host.cq.id())),
         (sys::URMA_EVENT_JETTY_ERR, jetty.local_id().number, Event::JettyFailed(jetty.id())),
@@ -99,6 +101,7 @@ fn every_event_names_its_subject_and_blocks_no_deletion() {
             Event::SharedQueueFailed(receives.id()),
         ),
         (sys::URMA_EVENT_JETTY_GRP_ERR, group.local_id().number, Event::GroupFailed(group.id())),
+        (sys::URMA_EVENT_JFR_ERR, own_number, Event::JettyFailed(jetty.id())),
         (sys::URMA_EVENT_EID_CHANGE, 2, Event::EidChanged(2)),
         (sys::urma_async_event_type_t(99), 0, Event::Other(sys::urma_async_event_type_t(99))),
     ] {

@@ -48,6 +48,7 @@ fn a_write_with_an_immediate_uses_up_a_receive_and_leaves_it_empty() {
             pair.offer(5);
             pair.sender.post_write_with(&pair.target, source, slice, 0, &options).unwrap();
             let notice = pair.b.success();
+            assert!(notice.is_remote_write());
             assert_eq!((notice.immediate(), notice.remote_write_len()), (Some(77), Some(len)));
             assert!(bytes(&notice).is_empty());
         }

@@ -266,3 +266,38 @@ fn a_receive_queue_with_a_jettys_number_is_deleted_only_after_it() {
     jetty.close([&mut b.cq]).unwrap();
     assert_eq!(b.next().tag(), 1);
 }
+
+#[test]
+fn a_jetty_is_not_built_under_the_purge_of_its_number() {
+    let fabric = Fabric::builder().reuse_numbers(true).build();
+    let Pair { mut sender, a, mut b, .. } = Pair::new(&fabric);
+    let shared = SharedReceiveQueue::new(&b.cq, 1).unwrap();
+    let mut elsewhere = CompletionQueue::new(&b.context, 256).unwrap();
+    let placeholder = SendQueue::builder(&elsewhere).build().unwrap();
+    let twin = SharedReceiveQueue::new(&b.cq, 1).unwrap();
+    placeholder.close([&mut elsewhere]).unwrap();
+    let (number, builder) = (twin.local_id(), b.builder().receive_queue(&shared));
+
+    let slow = fabric.inject(Fault::slow_call("urma_delete_jfr", Duration::from_secs(60)).times(1));
+    let created = fabric.counters().calls("urma_create_jetty");
+    let mut jetty = std::thread::scope(|scope| {
+        scope.spawn(|| drop(twin));
+        while slow.hits() == 0 {
+            std::thread::yield_now();
+        }
+        let building = scope.spawn(|| builder.build().unwrap());
+        while fabric.counters().calls("urma_create_jetty") == created {
+            std::thread::yield_now();
+        }
+        // The completion queue works on meanwhile.
+        (0..1000).for_each(|_| assert!(b.ready().is_empty()));
+        let was_built = building.is_finished();
+        slow.remove();
+        assert!(!was_built, "the purge would discard its first messages");
+        building.join().unwrap()
+    });
+    assert_eq!(jetty.local_id(), number);
+    jetty.post_recv(b.empty(), 0).unwrap();
+    sender.post_send(&a.import::<Rm>(&jetty.descriptor()), a.holding(b"kept"), 0).unwrap();
+    assert_eq!(bytes(&b.success()), b"kept");
+}

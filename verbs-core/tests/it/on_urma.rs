@@ -157,8 +157,8 @@ fn a_slow_import_holds_up_no_traffic_and_can_be_abandoned() {
 }
 
 #[test]
-fn slow_deletions_hold_up_no_worker() {
-    for call in ["urma_delete_jetty", "urma_unimport_jetty"] {
+fn slow_deletions_hold_up_no_neighbour() {
+    for call in ["urma_delete_jetty", "urma_delete_jfr", "urma_unimport_jetty"] {
         let network = mocked(Mock::builder());
         run(async {
             let (a, b) = Urma::pair(&network, Polling::default()).await;
@@ -169,18 +169,41 @@ fn slow_deletions_hold_up_no_worker() {
             drop((doomed, target));
             until(|| slow.hits() == 1).await;
 
-            // A neighbour's request must wait for a deletion, but its task and the driver do not block.
-            let mut neighbour = pin!(a.write(a.pool().take_copy(b"neighbour").unwrap()));
-            assert!(poll_once(neighbour.as_mut()).await.is_pending());
-            b.write(b.pool().take_copy(b"stranger").unwrap()).await.unwrap();
-            if call == "urma_delete_jetty" {
-                assert_eq!(a.pool().available(), BUFFERS - 2, "the deletion has not returned");
+            a.jetty.post_recv(a.pool().take().unwrap()).await.unwrap();
+            a.write(a.pool().take_copy(b"outward").unwrap()).await.unwrap();
+            b.jetty.send(&b.target, b.pool().take_copy(b"inward").unwrap()).await.unwrap();
+            drop(a.jetty.next_message().await.unwrap());
+            if call != "urma_unimport_jetty" {
+                assert_eq!(a.pool().available(), BUFFERS - 1, "the deletion has not returned");
             }
             slow.remove();
-            neighbour.await.unwrap();
             until(|| a.pool().available() == BUFFERS).await;
         });
     }
+}
+
+#[test]
+fn a_slow_deletion_on_a_bonding_device_holds_up_no_worker() {
+    let network = mocked(Mock::builder().profile(rdma_mock::Profile::UrmaBonding));
+    run(async {
+        let (a, b) = Urma::pair(&network, Polling::default()).await;
+        let doomed = jetty(a.jetty.driver());
+        doomed.post_recv(a.pool().take().unwrap()).await.unwrap();
+        let slow = network.mock().inject(Fault::slow_call("urma_delete_jetty", SLOW).times(1));
+        drop(doomed);
+        until(|| slow.hits() == 1).await;
+
+        // A neighbour's request must wait for the deletion, but its task and the driver do not block.
+        let posted = network.mock().counters().sends_posted;
+        let mut neighbour = pin!(a.write(a.pool().take_copy(b"neighbour").unwrap()));
+        assert!(poll_once(neighbour.as_mut()).await.is_pending());
+        b.write(b.pool().take_copy(b"stranger").unwrap()).await.unwrap();
+        assert_eq!(network.mock().counters().sends_posted, posted + 1);
+        assert_eq!(a.pool().available(), BUFFERS - 2, "the deletion has not returned");
+        slow.remove();
+        neighbour.await.unwrap();
+        until(|| a.pool().available() == BUFFERS).await;
+    });
 }
 
 #[test]
