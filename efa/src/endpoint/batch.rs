@@ -253,7 +253,7 @@ impl Batch<'_> {
         mut operands: impl Iterator<Item = (P, u64)>,
     ) -> Result<(), Refused<P>> {
         loop {
-            let plan = self.endpoint.plan_usual(peer, 0).ok();
+            let plan = self.endpoint.plan_plain(peer, 0);
             let (queue, list) = match peer {
                 None => (&mut *self.endpoint.receives, &mut self.receives),
                 Some(_) => (&mut *self.endpoint.sends, &mut self.sends),

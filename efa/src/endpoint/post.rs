@@ -222,7 +222,7 @@ impl Endpoint {
         let Some(_turn) = operand.lone_buffer().and_then(|_| self.turn.try_enter()) else {
             return Err(operand);
         };
-        let Ok(plan) = self.plan_usual(peer, tag) else { return Err(operand) };
+        let Some(plan) = self.plan_plain(peer, tag) else { return Err(operand) };
         let queue = if peer.is_some() { &mut self.sends } else { &mut self.receives };
         let staged = queue.stage_plain(operand, &mut plan.plain_request())?;
         let (raw, context) = (self.raw.as_ptr(), context_of(staged.id));

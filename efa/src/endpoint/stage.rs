@@ -86,8 +86,22 @@ impl Endpoint {
     #[inline(always)]
     fn plan<'a>(&self, verb: Verb, peer: Option<&'a Peer>, tag: u64) -> Result<Plan<'a>> {
         peer.map_or(Ok(()), |peer| self.check_peer(peer))?;
+        Ok(self.plan_unchecked(verb, peer, tag))
+    }
+
+    /// For `stage_plain` alone: a send to `peer`, or else a receive, with no options. It builds no
+    /// error, whose drop would cost the fast path instructions.
+    #[inline(always)]
+    pub(super) fn plan_plain<'a>(&self, peer: Option<&'a Peer>, tag: u64) -> Option<Plan<'a>> {
+        let verb = if peer.is_some() { Verb::Send } else { Verb::Receive };
+        let is_ours = peer.is_none_or(|peer| peer.is_current_on(self.id()));
+        is_ours.then(|| self.plan_unchecked(verb, peer, tag))
+    }
+
+    #[inline(always)]
+    fn plan_unchecked<'a>(&self, verb: Verb, peer: Option<&'a Peer>, tag: u64) -> Plan<'a> {
         let destination = peer.filter(|_| !verb.is_receive());
-        Ok(Plan {
+        Plan {
             order: Order::new(verb, peer.map_or(FI_ADDR_UNSPEC, Peer::as_raw)),
             connection: destination.map_or(ConnectionId::NONE, Peer::id),
             operation: match verb {
@@ -101,7 +115,7 @@ impl Endpoint {
             max_len: self.limits.max_send_size,
             remote_len: usize::MAX,
             max_pieces: usize::MAX,
-        })
+        }
     }
 
     #[inline(always)]

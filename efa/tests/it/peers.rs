@@ -109,6 +109,8 @@ fn another_endpoints_peer_is_refused(network: &Network) {
     let Pair { mut a, to_a, .. } = network.pair();
     let refused = a.endpoint.post_send(&to_a, a.buffer(b"x"), 0).unwrap_err();
     assert_eq!(refused.kind(), ErrorKind::WrongDomain);
+    let batched = a.endpoint.batch().post_send(&to_a, a.pool.take().unwrap(), 0).unwrap_err();
+    assert_eq!((batched.kind(), a.endpoint.sends_in_flight()), (ErrorKind::WrongDomain, 0));
     assert!(refused.into_inner().is_some());
 }
 
