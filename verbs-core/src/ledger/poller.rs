@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -68,7 +69,8 @@ impl<R: Record> Poller<R> {
         self.nudge = Some(Box::new(nudge));
     }
 
-    /// Has `executor` run the chores that fall due, in order, instead of the polling thread.
+    /// Has `executor` run the chores that fall due, in order, instead of the polling thread. One
+    /// that it drops is leaked, with all that it would have torn down.
     pub fn set_executor(&mut self, executor: Option<Box<dyn Fn(Chore) + Send + Sync>>) {
         lock(&self.clerk.book.desk).is_awaited = executor.is_some();
         self.executor = executor;
@@ -257,7 +259,11 @@ impl<R: Record> Poller<R> {
     fn carry_out(&mut self, task: Task) {
         match task {
             Task::Run(chore) => match &self.executor {
-                Some(executor) => executor(chore),
+                Some(executor) => {
+                    // Dropping a chore would free what its queue, which still lives, depends on.
+                    let chore = ManuallyDrop::new(chore);
+                    executor(Box::new(move || ManuallyDrop::into_inner(chore)()));
+                }
                 None => chore(),
             },
             Task::Raise(signal) => signal.raise(),

@@ -61,7 +61,8 @@ pub struct RegisterRequest {
 /// # Safety
 ///
 /// `register` must grant peers no write unless the request allows one. If it fails, no device may
-/// reach the memory afterwards unless the request's `hold` is kept.
+/// reach the memory afterwards unless the request's `hold` is kept. `domain_id` must never change. It may
+/// equal another registrar's only if each one's keys are good in the other's requests.
 pub unsafe trait Registrar: Send + Sync {
     /// This domain's id.
     #[doc(hidden)]
@@ -81,7 +82,7 @@ pub unsafe trait Registrar: Send + Sync {
 /// # Safety
 ///
 /// Once `deregister` succeeds and the fabric has dropped its [`Hold`]s, no device or peer may touch
-/// the memory through this registration.
+/// the memory through this registration. Until then `local_key` must be good in its domain's requests.
 pub unsafe trait Registration: Any + Send + Sync {
     /// What a request needs to name the memory: an lkey, or a pointer's exposed address.
     fn local_key(&self) -> u64;

@@ -108,3 +108,19 @@ fn a_panicking_owner_frees_no_other_requests_memory() {
     assert_eq!((pool.available(), qp.recvs_in_flight()), (1, 1));
     assert_eq!(qp.close([&mut cq]).unwrap().len(), 1);
 }
+
+#[test]
+fn teardown_that_an_executor_drops_is_leaked_whole() {
+    let mock = Mock::builder().profile(Profile::Udma).manual().build();
+    let context = urma::Device::first_in(&mock.urma()).unwrap().open().unwrap();
+    let pool = Pool::new(&context, 2, SIZE).unwrap();
+    let mut cq = urma::CompletionQueue::new(&context, 1024).unwrap();
+    let mut jetty = urma::Jetty::builder(&cq).build().unwrap();
+    let target = context.import_target(&jetty.descriptor()).unwrap();
+    jetty.post_recv(pool.take().unwrap(), 0).unwrap();
+    jetty.post_send(&target, pool.take_copy(b"x").unwrap(), 1).unwrap();
+
+    cq.raw_control().set_executor(Some(Box::new(drop)));
+    drop((jetty, target, cq, pool, context));
+    assert!(!mock.take_leaks().is_empty());
+}
