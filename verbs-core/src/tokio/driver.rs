@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::task::{Context, Poll, Waker};
@@ -96,7 +97,7 @@ impl<Q: Pollable> Driver<Q> {
         self.0.errands.push(errand);
         self.0.alarm.rouse();
         if let Some(error) = self.failure() {
-            lock(&self.0.engine).fail(error);
+            self.0.fail(error);
         }
     }
 
@@ -173,10 +174,16 @@ impl<Q: Pollable> Engine<Q> {
         let asked = self.router.drains.drain(..);
         self.draining.extend(asked.map(|answer| (self.queue.control().when_drained(), answer)));
     }
+}
 
-    fn fail(&mut self, error: &Error) {
-        self.draining.clear();
-        self.router.fail(error);
+impl<Q: Pollable> Core<Q> {
+    /// Ends every wait. A waker may drop a queue, which comes back here, so none runs under the lock.
+    fn fail(&self, error: &Error) {
+        let mut engine = lock(&self.engine);
+        let mut afterwards = engine.router.fail(error);
+        let _unanswered = (take(&mut engine.draining), take(&mut engine.router.drains));
+        drop(engine);
+        afterwards.carry_out();
     }
 }
 
@@ -198,8 +205,7 @@ impl<Q: Pollable> Future for Task<Q> {
 impl<Q: Pollable> Drop for Task<Q> {
     fn drop(&mut self) {
         if let Some(core) = self.0.upgrade() {
-            let error = core.failure.get_or_init(stopped);
-            lock(&core.engine).fail(error);
+            core.fail(core.failure.get_or_init(stopped));
         }
     }
 }

@@ -118,6 +118,20 @@ impl<T> Fifo<T> {
         })
     }
 
+    /// Puts a value back at the front.
+    pub fn unpop(&mut self, value: T) {
+        if self.head == Self::start(&mut self.storage) {
+            let rest = self.take_all();
+            self.rewind();
+            return iter::once(value).chain(rest).for_each(|value| self.push(value));
+        }
+        // SAFETY: `head` is past the start, and the places before it hold no value.
+        unsafe {
+            self.head = self.head.sub(1);
+            self.head.write(value);
+        }
+    }
+
     pub fn take_all(&mut self) -> Vec<T> {
         iter::from_fn(|| self.pop()).collect()
     }
@@ -139,28 +153,32 @@ mod tests {
     use super::Fifo;
 
     proptest! {
-            #[test]
-            fn it_behaves_as_a_deque_and_drops_each_value_once(
-                steps in prop::collection::vec(0..9, 0..400),
-            ) {
-                let (mut fifo, mut model, alive) = (Fifo::with_capacity(0), VecDeque::new(), Rc::new(()));
-                for (number, step) in steps.into_iter().enumerate() {
-                    match step {
-                        0..4 => {
-                            fifo.push((number, alive.clone()));
-                            model.push_back(number);
-                        }
-                        7 => prop_assert_eq!(fifo.unpush().map(|it| it.0), model.pop_back()),
-    4..7 => prop_assert_eq!(fifo.pop().map(|it| it.0), model.pop_front()),
-                        _ => fifo.rewind(),
+        #[test]
+        fn it_behaves_as_a_deque_and_drops_each_value_once(
+            steps in prop::collection::vec(0..10, 0..400),
+        ) {
+            let (mut fifo, mut model, alive) = (Fifo::with_capacity(0), VecDeque::new(), Rc::new(()));
+            for (number, step) in steps.into_iter().enumerate() {
+                match step {
+                    0..4 => {
+                        fifo.push((number, alive.clone()));
+                        model.push_back(number);
                     }
-                    prop_assert_eq!(fifo.front().map(|it| &it.0), model.front());
-                    prop_assert_eq!((fifo.len(), Rc::strong_count(&alive) - 1), (model.len(), model.len()));
+                    4..7 => prop_assert_eq!(fifo.pop().map(|it| it.0), model.pop_front()),
+                    7 => prop_assert_eq!(fifo.unpush().map(|it| it.0), model.pop_back()),
+                    8 => {
+                        fifo.unpop((number, alive.clone()));
+                        model.push_front(number);
+                    }
+                    _ => fifo.rewind(),
                 }
-                drop(fifo);
-                prop_assert_eq!(Rc::strong_count(&alive), 1);
+                prop_assert_eq!(fifo.front().map(|it| &it.0), model.front());
+                prop_assert_eq!((fifo.len(), Rc::strong_count(&alive) - 1), (model.len(), model.len()));
             }
+            drop(fifo);
+            prop_assert_eq!(Rc::strong_count(&alive), 1);
         }
+    }
 
     #[test]
     fn a_steady_flow_does_not_grow_it() {

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 use std::{fmt, mem};
 
 use super::latch::Held;
@@ -117,25 +117,31 @@ impl<'a, D: Details, const TAKES_SPARE: bool> NextMessage<'a, D, TAKES_SPARE> {
     #[cold]
     #[inline(never)]
     fn resume(&mut self, mut waiting: Waiting<'a, D>, cx: &Context<'_>) -> Poll<Served<'a, D>> {
-        let mut desk = waiting.mailbox().lock();
+        let mailbox = waiting.mailbox();
+        let mut desk = mailbox.lock();
         let is_next = waiting.is_next(&mut desk);
-        let refused = if is_next && desk.missed > 0 {
-            Some(Refused::new(missed(mem::take(&mut desk.missed)), None))
-        } else if is_next && let Some(outcome) = desk.messages.front().map(Completion::result) {
+        let outcome = if is_next && desk.missed > 0 {
+            Err(Refused::new(missed(mem::take(&mut desk.missed)), None))
+        } else if is_next && let Some(message) = desk.messages.pop() {
             desk.spare_receives = desk.spare_receives.saturating_sub(TAKES_SPARE.into());
-            let error = outcome.err();
-            error
-                .map(|error| Refused::new(error, desk.messages.pop().map(Completion::into_payload)))
+            received(message)
         } else if is_next && let Some(error) = &desk.failure {
-            Some(Refused::new(error.clone(), None))
+            Err(Refused::new(error.clone(), None))
         } else {
-            waiting.join(&mut desk, cx.waker());
+            let _replaced = waiting.join(&mut desk, cx.waker());
+            drop(desk);
             self.0 = Stage::Waiting(waiting);
             return Poll::Pending;
         };
-        // The next in line has its look once the caller has taken the message and let go.
-        waiting.leave_at(&mut desk).into_iter().for_each(Waker::wake);
-        Poll::Ready(refused.map_or(Ok(desk), Err))
+        desk.review(Turn::Message);
+        // Leaving runs wakers, so the lock is let go, and the message is kept from other readers.
+        drop((desk, waiting));
+        Poll::Ready(outcome.map(|message| {
+            // Returned by value, it would take the fast path's message out of registers too.
+            let mut desk = mailbox.lock();
+            desk.messages.unpop(message);
+            desk
+        }))
     }
 }
 

@@ -23,23 +23,22 @@ impl Line {
         self.waiting.front().is_none_or(|(head, _)| *head == number)
     }
 
-    /// Joins the line, or stays in it with a new waker.
-    pub fn wait(&mut self, number: &mut u64, waker: &Waker) {
-        match self.position(*number) {
-            Some(position) => self.waiting[position].1.clone_from(waker),
-            None => {
-                self.issued += 1;
-                *number = self.issued;
-                self.waiting.push_back((self.issued, waker.clone()));
-            }
+    /// Joins the line, or stays in it with a new waker and gives the old one.
+    pub fn wait(&mut self, number: &mut u64, waker: &Waker) -> Option<Waker> {
+        if let Some(position) = self.position(*number) {
+            return renew(&mut self.waiting[position].1, waker);
         }
+        self.issued += 1;
+        *number = self.issued;
+        self.waiting.push_back((self.issued, waker.clone()));
+        None
     }
 
-    /// Gives the new head's waker, if the head has changed.
-    pub fn leave(&mut self, number: u64) -> Option<Waker> {
-        let position = self.position(number)?;
-        self.waiting.remove(position);
-        if position == 0 { self.head() } else { None }
+    /// Gives the leaver's waker, and the new head's if the head has changed.
+    pub fn leave(&mut self, number: u64) -> (Option<Waker>, Option<Waker>) {
+        let Some(position) = self.position(number) else { return (None, None) };
+        let own = self.waiting.remove(position).map(|(_, waker)| waker);
+        (own, if position == 0 { self.head() } else { None })
     }
 
     #[inline]
@@ -50,4 +49,10 @@ impl Line {
     fn position(&self, number: u64) -> Option<usize> {
         self.waiting.binary_search_by_key(&number, |(number, _)| *number).ok()
     }
+}
+
+/// Gives the waker that it replaces. Drop that outside any lock: it may be all that keeps a task alive.
+#[inline]
+pub(super) fn renew(held: &mut Waker, waker: &Waker) -> Option<Waker> {
+    (!held.will_wake(waker)).then(|| std::mem::replace(held, waker.clone()))
 }

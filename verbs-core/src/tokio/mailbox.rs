@@ -91,6 +91,12 @@ pub(super) struct Afterwards<D> {
     pub litter: Vec<Completion<D>>,
 }
 
+impl<D> Default for Afterwards<D> {
+    fn default() -> Self {
+        Self { wakers: Vec::new(), litter: Vec::new() }
+    }
+}
+
 impl<D> Afterwards<D> {
     #[inline]
     pub fn carry_out(&mut self) {

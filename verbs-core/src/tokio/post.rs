@@ -102,7 +102,8 @@ where
         if let Some(error) = &desk.failure {
             return Poll::Ready(Err(Refused::new(error.clone(), Some(operand))));
         } else if !waiting.is_next(desk) || (KIND == REQUEST && desk.room == 0) {
-            waiting.join(desk, cx.waker());
+            let _replaced = waiting.join(desk, cx.waker());
+            drop(entered);
             self.stage = Stage::Waiting(waiting, owner, operand);
             return Poll::Pending;
         }
@@ -139,9 +140,7 @@ where
                 return Poll::Ready(Refused::new(error, operand));
             }
         };
-        if KIND != REQUEST {
-            waiting.join(desk, cx.waker());
-        }
+        let _replaced = (KIND != REQUEST).then(|| waiting.join(desk, cx.waker()));
         drop(entered);
         if KIND == REQUEST {
             // The provider is not ready, perhaps only for this peer, so others may go first.

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use super::Pollable;
+use super::line::renew;
 use super::mailbox::{Desk, Mailbox, Ticket, Turn, is_incoming};
 use crate::completion::Details;
 use crate::payload::Operand;
@@ -27,12 +28,14 @@ impl<'a, D: Details> Claim<'a, D> {
     /// Gives an error if the driver has stopped.
     pub fn poll(&mut self, cx: &Context<'_>) -> Poll<Result<Ending<D>>> {
         let Some(mailbox) = self.mailbox else { return Poll::Ready(Err(polled_twice())) };
+        // Declared first, so that it is dropped after the lock.
+        let _replaced;
         let desk = &mut *mailbox.lock();
         match (&mut desk.tickets[self.ticket], &desk.failure) {
             (Ticket::Pending | Ticket::Awaited(_), Some(error)) => {
                 return Poll::Ready(Err(error.clone()));
             }
-            (Ticket::Awaited(waker), None) => waker.clone_from(cx.waker()),
+            (Ticket::Awaited(waker), None) => _replaced = renew(waker, cx.waker()),
             (ticket @ Ticket::Pending, None) => *ticket = Ticket::Awaited(cx.waker().clone()),
             _ => {
                 self.mailbox = None;
@@ -47,8 +50,8 @@ impl<'a, D: Details> Claim<'a, D> {
     fn abandon(mailbox: &Mailbox<D>, ticket: usize) {
         let mut desk = mailbox.lock();
         if let Ticket::Pending | Ticket::Awaited(_) = desk.tickets[ticket] {
-            desk.tickets[ticket] = Ticket::Abandoned;
-            return;
+            let _waker = std::mem::replace(&mut desk.tickets[ticket], Ticket::Abandoned);
+            return drop(desk);
         }
         let ending = Ending::take(&mut desk, ticket);
         match ending {

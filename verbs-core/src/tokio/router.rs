@@ -74,7 +74,7 @@ impl<D: Details> Router<D> {
             early: Vec::new(),
             retries: Vec::new(),
             drains: Vec::new(),
-            afterwards: Afterwards { wakers: Vec::new(), litter: Vec::new() },
+            afterwards: Afterwards::default(),
         }
     }
 
@@ -112,7 +112,6 @@ impl<D: Details> Router<D> {
         desk.rouse(&mut self.afterwards);
         drop(desk);
         self.mailboxes.insert(id, mailbox);
-        self.afterwards.carry_out();
     }
 
     /// Releases the early messages of queues that went without ever being attached.
@@ -154,15 +153,14 @@ impl<D: Details> Router<D> {
         }
     }
 
-    /// Ends every wait with `error`.
-    pub fn fail(&mut self, error: &Error) {
+    /// Ends every wait with `error`, once the result has been carried out.
+    pub fn fail(&mut self, error: &Error) -> Afterwards<D> {
         self.run_errands();
         for (_, mailbox) in self.mailboxes.iter_mut() {
             mailbox.lock().fail(error, &mut self.afterwards);
         }
         self.afterwards.wakers.append(&mut self.retries);
-        self.drains.clear();
-        self.afterwards.carry_out();
+        std::mem::take(&mut self.afterwards)
     }
 }
 

@@ -28,9 +28,11 @@ impl<'a, D: Details> Waiting<'a, D> {
         desk.line(self.turn).is_next(self.number)
     }
 
-    pub fn join(&mut self, desk: &mut Desk<D>, waker: &Waker) {
-        desk.line(self.turn).wait(&mut self.number, waker);
+    #[must_use = "the waker that it replaces must be dropped after the lock"]
+    pub fn join(&mut self, desk: &mut Desk<D>, waker: &Waker) -> Option<Waker> {
+        let replaced = desk.line(self.turn).wait(&mut self.number, waker);
         desk.review(self.turn);
+        replaced
     }
 
     #[inline(never)]
@@ -39,21 +41,16 @@ impl<'a, D: Details> Waiting<'a, D> {
             return;
         }
         let mut desk = self.mailbox.lock();
-        let next = self.leave_at(&mut desk);
-        drop(desk);
-        next.into_iter().for_each(Waker::wake);
-    }
-
-    /// Leaves under a lock that is held already, and gives whom to wake.
-    pub fn leave_at(&mut self, desk: &mut Desk<D>) -> Option<Waker> {
-        let can_go_on = match self.turn {
-            Turn::Send => desk.room > 0,
-            Turn::PostReceive => true,
-            Turn::Message => !desk.messages.is_empty(),
-        };
-        let next = desk.line(self.turn).leave(std::mem::take(&mut self.number));
+        let can_go_on = desk.failure.is_some()
+            || match self.turn {
+                Turn::Send => desk.room > 0,
+                Turn::PostReceive => true,
+                Turn::Message => !desk.messages.is_empty(),
+            };
+        let (_own, next) = desk.line(self.turn).leave(std::mem::take(&mut self.number));
         desk.review(self.turn);
-        next.filter(|_| can_go_on || desk.failure.is_some())
+        drop(desk);
+        next.filter(|_| can_go_on).into_iter().for_each(Waker::wake);
     }
 }
 

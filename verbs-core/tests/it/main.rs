@@ -54,6 +54,17 @@ macro_rules! on_the_mock {
             [a_failed_request_gives_its_buffer_back, a_slow_deregistration_blocks_no_worker]
         );
         tests!(
+            wakers,
+            $end,
+            [],
+            $network(Mock::builder()),
+            [
+                a_reader_wakes_the_next_outside_the_lock,
+                wakers_are_dropped_outside_the_lock,
+                a_stopping_driver_wakes_outside_its_lock,
+            ]
+        );
+        tests!(
             manual,
             $end,
             [],
@@ -67,6 +78,7 @@ mod memory;
 mod on_efa;
 mod on_urma;
 mod on_verbs;
+mod reentry;
 mod shared;
 mod support;
 mod unwinding;

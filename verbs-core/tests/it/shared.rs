@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use verbs_core::tokio::AsyncCompletionQueue;
 
+pub use crate::reentry::*;
 use crate::support::*;
 
 pub fn requests_give_their_buffers_back_however_the_queue_is_polled<E: End>(

@@ -11,7 +11,7 @@ pub use verbs_core::tokio::{AsyncQueue, InFlight, Polling, unblock};
 pub use verbs_core::{Access, Buffer, ErrorKind, ExposedMemory, Pool, Refused, Result};
 
 /// Only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const DEPTH: usize = 8;
 pub const BUFFERS: usize = 256;
 pub const SIZE: usize = 1024;
