@@ -160,7 +160,7 @@ impl<D: Discipline> WorkQueue<D> {
     ///
     /// # Safety
     ///
-    /// As for [`stage_plain_at`](Self::stage_plain_at).
+    /// `cursor` must be this queue's. It may be an old one: staging never takes a busy slot.
     #[inline(always)]
     pub unsafe fn advance_to(&mut self, cursor: Cursor) {
         self.cursor.slot = cursor.slot;
