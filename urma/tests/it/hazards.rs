@@ -171,7 +171,7 @@ fn a_poll_error_during_close_frees_nothing_early() {
 }
 
 #[test]
-fn posting_polling_and_deleting_on_three_threads_never_overlap_in_the_library() {
+fn posting_polling_and_deleting_on_three_threads_lose_nothing() {
     let slowly = |call| Fault::slow_call(call, Duration::from_micros(200));
     let calls = ["urma_poll_jfc", "urma_post_jetty_send_wr", "urma_post_jfr_wr", "urma_delete_jfr"];
     let fabric =
