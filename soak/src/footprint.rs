@@ -51,7 +51,7 @@ fn release_free_memory() {
 /// percent and a constant. A leak for each connection would exceed that within seconds.
 const MEASURES: [(&str, u64, u64); 6] = [
     ("KiB of heap", 10, 256),
-    ("KiB resident", 10, 4096),
+    ("KiB resident", 5, 1024),
     ("mappings", 10, 16),
     ("descriptors", 0, 0),
     ("threads", 0, 0),
