@@ -91,7 +91,8 @@ impl Endpoint {
         &self.limits
     }
 
-    /// The longest send, in bytes. Reads and writes may be longer: see [`limits`](Self::limits).
+    /// The longest send, in bytes. Reads and writes may be longer: see
+    /// [`attributes`](Self::attributes).
     pub fn max_send_size(&self) -> usize {
         self.limits.max_send_size
     }
