@@ -97,7 +97,7 @@ pub fn peers(bench: &Bench) -> Result<Vec<Row>> {
             .arg(&target))?;
         let theirs = count("verbs", &target.join("release").join(name), "", &[])?;
         let row = Row::new("Instructions, verbs `single`", ours, Target::None);
-        Ok(row.beside(format!("`{name}` {version}, unsafe"), theirs))
+        Ok(row.beside(format!("`{name}` {version}, unsafe, classic calls"), theirs))
     };
     [("ibverbs", "0.9.2"), ("sideway", "0.4.3")].into_iter().map(beside).collect()
 }
