@@ -177,6 +177,11 @@ impl PortAttributes {
                 .map(|(lanes, speed)| lanes * speed),
         }
     }
+
+    /// Whether it carries traffic.
+    pub fn is_active(&self) -> bool {
+        self.state == PortState::Active
+    }
 }
 
 /// How far a port has come up.

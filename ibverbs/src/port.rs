@@ -1,7 +1,7 @@
 //! Choosing the local end of a path.
 
 use crate::call::{status, within};
-use crate::{Address, Context, Error, ErrorKind, GidEntry, PortAttributes, PortState, Result, sys};
+use crate::{Address, Context, Error, ErrorKind, GidEntry, PortAttributes, Result, sys};
 
 /// A port and one of its GIDs, as they were when it was looked up: where a queue pair sends from.
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ impl Context {
             .with_cure("check the cable and the interface, and on InfiniBand the subnet manager");
         for number in 1..=self.attributes().port_count {
             let attributes = self.port_attributes(number)?;
-            if attributes.state == PortState::Active {
+            if attributes.is_active() {
                 match self.choose(number, attributes, None) {
                     Ok(port) => return Ok(port),
                     Err(error) => problem = error,

@@ -1,8 +1,7 @@
 //! An open verbs device.
 
 use ibverbs::{
-    ConnectOptions, Context, Device, Error, ErrorKind, Gid, Path, Port, PortState,
-    ProtectionDomain, Result,
+    ConnectOptions, Context, Device, Error, ErrorKind, Gid, Path, Port, ProtectionDomain, Result,
 };
 
 use crate::Config;
@@ -43,7 +42,7 @@ impl super::Nic for VerbsNic {
 }
 
 fn port(context: &Context, number: u8, config: &Config) -> Result<Port> {
-    if context.port_attributes(number)?.state != PortState::Active {
+    if !context.port_attributes(number)?.is_active() {
         return Err(unusable(context, &format!("an active port {number}")));
     }
     let Some(address) = config.gid else {

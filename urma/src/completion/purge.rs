@@ -8,6 +8,9 @@
 //! A deletion can wait a minute for the device. udma does that in the kernel, and only then purges, under the
 //! JFC's own lock, so polls and posts go on meanwhile. Bonding's poll takes a reference to a queue that it has
 //! cached under no lock, and may do so after the queue is freed. There a deletion holds the gates throughout.
+//!
+//! So it does on udma, if a message may yet come for the queue. A failed deletion frees the table in which a poll
+//! looks receivers up, and takes no lock that a poll holds.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -77,11 +80,15 @@ pub(crate) trait Doomed: Send + Sized + 'static {
     /// The JFCs that deleting it purges, which may be one and the same.
     fn completion_queues(&self) -> [&CompletionQueueHandle; 2];
 
+    /// Whether a poll may yet find a message for it.
+    fn may_receive(&self) -> bool;
+
     /// Makes the C call, and gives its name and status.
     ///
     /// # Safety
     ///
-    /// On a bonding device both gates must be held. An earlier call must have given `URMA_EAGAIN`.
+    /// Both gates must be held on a bonding device, and if it may receive. An earlier call must have
+    /// given `URMA_EAGAIN`.
     unsafe fn delete(&self) -> (&'static str, sys::urma_status_t);
 
     /// Releases what the queue held if it was deleted, and leaks it otherwise.
@@ -108,12 +115,12 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
         return Ok(());
     }
     desks.iter_mut().for_each(|desk| desk.claims.purging.push(number));
-    if !queues[0].context().is_bonding() {
+    if !queues[0].context().is_bonding() && !doomed.may_receive() {
         desks.clear();
     }
     let mut attempts = 1..ATTEMPTS;
     let (call, code) = loop {
-        // SAFETY: a bonding device's gates are still held, and only `URMA_EAGAIN` leads here again.
+        // SAFETY: the gates are held where they must be, and only `URMA_EAGAIN` leads here again.
         let (call, code) = unsafe { doomed.delete() };
         if code != sys::URMA_EAGAIN || attempts.next().is_none() {
             break (call, code);

@@ -205,6 +205,11 @@ impl Doomed for Remains {
         [&self.queue; 2]
     }
 
+    /// Holding polls up then costs little, since udma waits only a millisecond for a JFR.
+    fn may_receive(&self) -> bool {
+        self.receives.as_ref().is_some_and(|receives| receives.in_flight() > 0)
+    }
+
     unsafe fn delete(&self) -> (&'static str, sys::urma_status_t) {
         // SAFETY: every jetty holds its JFR, so none is left, and the caller vouches for the rest.
         ("urma_delete_jfr", unsafe {

@@ -28,6 +28,8 @@ pub(super) type Report = OnceLock<Result<()>>;
 struct Teardown {
     requests: Option<WorkQueue<AnyOrder>>,
     endpoint: Box<Endpoint>,
+    /// It was moved to the error state, so no message comes after those that are read before `finish`.
+    has_failed: bool,
 }
 
 impl Endpoint {
@@ -40,7 +42,8 @@ impl Endpoint {
             _ => Until::Drained,
         };
         let [sends, receives] = self.queues().map(|queue| queue.0.ledger.clone());
-        let teardown = Teardown { requests: Some(requests), endpoint: self };
+        let has_failed = matches!(until, Until::Signalled(..));
+        let teardown = Teardown { requests: Some(requests), endpoint: self, has_failed };
         sends.defer(until, move || {
             teardown.flush();
             receives.defer(Until::Drained, move || teardown.finish());
@@ -128,6 +131,10 @@ impl Doomed for Teardown {
         self.endpoint.queues()
     }
 
+    fn may_receive(&self) -> bool {
+        matches!(self.endpoint.handle, Handle::Jetty(_)) && !self.has_failed
+    }
+
     unsafe fn delete(&self) -> (&'static str, sys::urma_status_t) {
         let library = self.endpoint.library();
         // SAFETY: the handle is live and unbound, and the caller vouches for the rest.
@@ -187,7 +194,7 @@ impl Drop for Spare {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         let endpoint = Box::new(unsafe { ManuallyDrop::take(&mut self.0) });
-        Teardown { requests: None, endpoint }.finish();
+        Teardown { requests: None, endpoint, has_failed: false }.finish();
     }
 }
 

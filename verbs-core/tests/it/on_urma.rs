@@ -164,7 +164,9 @@ fn slow_deletions_hold_up_no_neighbour() {
             let (a, b) = Urma::pair(&network, Polling::default()).await;
             let doomed = jetty(a.jetty.driver());
             let target = b.context.import_target_async::<Rm>(&doomed.descriptor()).await;
-            doomed.post_recv(a.pool().take().unwrap()).await.unwrap();
+            if call != "urma_delete_jfr" {
+                doomed.post_recv(a.pool().take().unwrap()).await.unwrap();
+            }
             let slow = network.mock().inject(Fault::slow_call(call, SLOW).times(1));
             drop((doomed, target));
             until(|| slow.hits() == 1).await;
@@ -173,10 +175,38 @@ fn slow_deletions_hold_up_no_neighbour() {
             a.write(a.pool().take_copy(b"outward").unwrap()).await.unwrap();
             b.jetty.send(&b.target, b.pool().take_copy(b"inward").unwrap()).await.unwrap();
             drop(a.jetty.next_message().await.unwrap());
-            if call != "urma_unimport_jetty" {
+            if call == "urma_delete_jetty" {
                 assert_eq!(a.pool().available(), BUFFERS - 1, "the deletion has not returned");
             }
             slow.remove();
+            until(|| a.pool().available() == BUFFERS).await;
+        });
+    }
+}
+
+#[test]
+fn nothing_polls_during_the_deletion_of_a_queue_that_may_yet_receive() {
+    for call in ["urma_delete_jetty", "urma_delete_jfr"] {
+        let network = mocked(Mock::builder());
+        run(async {
+            let (a, b) = Urma::pair(&network, Polling::default()).await;
+            let doomed = jetty(a.jetty.driver());
+            doomed.post_recv(a.pool().take().unwrap()).await.unwrap();
+            if call == "urma_delete_jetty" {
+                network.mock().inject(Fault::fail_call("urma_modify_jetty").times(1));
+            }
+            let slow = network.mock().inject(Fault::slow_call(call, SLOW).times(1));
+            drop(doomed);
+            until(|| slow.hits() == 1).await;
+
+            let neighbour = a.pool().take_copy(b"neighbour").unwrap();
+            let mut neighbour = pin!(a.write(neighbour));
+            for _ in 0..20 {
+                assert!(poll_once(neighbour.as_mut()).await.is_pending(), "{call}");
+                b.write(b.pool().take_copy(b"stranger").unwrap()).await.unwrap();
+            }
+            slow.remove();
+            neighbour.await.unwrap();
             until(|| a.pool().available() == BUFFERS).await;
         });
     }

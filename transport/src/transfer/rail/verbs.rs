@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use ibverbs::tokio::{AsyncQueuePair, Driver};
 use ibverbs::{
-    Access, CompletionQueue, GidKind, Init, PortState, QueuePair, QueuePairDescriptor, Rc,
-    RegionDescriptor,
+    Access, CompletionQueue, GidKind, Init, QueuePair, QueuePairDescriptor, Rc, RegionDescriptor,
 };
 use verbs_core::Domain;
 
@@ -69,7 +68,7 @@ impl Rail for VerbsRail {
 
     fn is_up(&self) -> bool {
         let port = self.nic.domain.context().port_attributes(self.nic.port.number());
-        port.is_ok_and(|port| port.state == PortState::Active) && self.driver.failure().is_none()
+        port.is_ok_and(|port| port.is_active()) && self.driver.failure().is_none()
     }
 
     fn dial(self: Arc<Self>) -> Result<(Vec<u8>, Connect)> {
