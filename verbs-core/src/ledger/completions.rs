@@ -20,10 +20,10 @@ pub struct Completions<'a, R: Record> {
     next: *const R,
     blank: *const R,
     clerk: &'a mut Clerk<R>,
-    records: PhantomData<&'a [R]>,
+    records: PhantomData<&'a mut [R]>,
 }
 
-// SAFETY: the pointers stand for a shared slice of records, which are `Sync`.
+// SAFETY: the pointers stand for a borrowed slice of records, which are `Send` and `Sync`.
 unsafe impl<R: Record> Send for Completions<'_, R> {}
 // SAFETY: as for `Send`.
 unsafe impl<R: Record> Sync for Completions<'_, R> {}
@@ -36,7 +36,7 @@ impl<'a, R: Record> Completions<'a, R> {
     #[inline(always)]
     pub(super) unsafe fn new(clerk: &'a mut Clerk<R>, records: &'a mut [R], count: usize) -> Self {
         records[count].erase();
-        let next = records.as_ptr();
+        let next = records.as_mut_ptr().cast_const();
         let blank = next.wrapping_add(count);
         Self { finder: clerk.finder, next, blank, clerk, records: PhantomData }
     }
@@ -66,13 +66,19 @@ impl<R: Record> Clerk<R> {
     ///
     /// # Safety
     ///
-    /// `next..blank` must be true records that are not settled.
+    /// `next..blank` must be true records that are not settled, and the caller's to overwrite.
     #[inline(never)]
     unsafe fn settle_some(&mut self, mut next: *const R, blank: *const R) -> *const R {
         while next != blank {
             // SAFETY: passed on from the caller.
             unsafe {
-                self.settle(&*next);
+                if Self::ADDRESSED {
+                    // An anchor's drop may unwind, and the poll's end then reads the record again. By
+                    // then its id may be another request's.
+                    self.settle(&next.cast_mut().replace(R::blank()));
+                } else {
+                    self.settle(&*next);
+                }
                 next = next.add(1);
             }
             match self.backlog.len() {
@@ -88,7 +94,7 @@ impl<R: Record> Clerk<R> {
     ///
     /// # Safety
     ///
-    /// As for `settle_some`.
+    /// As for `settle_some`, but a settled record may remain if its id cannot recur.
     #[inline(never)]
     unsafe fn end_poll(&mut self, next: *const R, blank: *const R) {
         let was_busy = std::mem::replace(&mut self.is_busy, true);
@@ -238,7 +244,8 @@ impl<R: Record> Drop for Completions<'_, R> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.next != self.blank || !self.clerk.hungry.is_empty() {
-            // SAFETY: these records are true, and none of them was settled.
+            // SAFETY: these records are true. After a panic some may be settled, but then they are
+            // blank or their generation is over.
             unsafe { self.clerk.end_poll(self.next, self.blank) };
         }
     }

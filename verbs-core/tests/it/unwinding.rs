@@ -2,9 +2,11 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
+use std::sync::{Arc, Mutex, Once};
+use std::task::{Context, Wake, Waker};
 
 use rdma_mock::Profile;
+use verbs_core::tokio::AsyncCompletionQueue;
 
 use crate::support::*;
 
@@ -123,4 +125,52 @@ fn teardown_that_an_executor_drops_is_leaked_whole() {
     cq.raw_control().set_executor(Some(Box::new(drop)));
     drop((jetty, target, cq, pool, context));
     assert!(!mock.take_leaks().is_empty());
+}
+
+/// Runs its function the first time that it is woken, and then panics.
+struct BrokenWaker<F>(Mutex<Option<F>>);
+
+impl<F: FnOnce()> Wake for BrokenWaker<F> {
+    fn wake(self: Arc<Self>) {
+        let action = self.0.lock().unwrap().take();
+        assert!(action.map(|action| action()).is_none(), "the waker fails");
+    }
+}
+
+/// libfabric's ids recur, so a record that was settled a second time would end the next request.
+#[test]
+fn a_poll_that_unwinds_settles_no_record_twice() {
+    let mock = Mock::builder().profile(Profile::EfaDirect).manual().build();
+    let discovery = efa::Discovery::new().library(&mock.efa()).fabric(efa::Fabric::Direct);
+    let domain = discovery.first().unwrap().open().unwrap();
+    let pool = Pool::new(&domain, 2, SIZE).unwrap();
+    let memory = ExposedMemory::new(&domain, SIZE, Access::REMOTE_READ).unwrap();
+    let remote = domain.import_region(&domain.describe(&memory).unwrap()).unwrap();
+    let cq = efa::CompletionQueue::builder(&domain, 8).events(false).build().unwrap();
+    let endpoint = efa::Endpoint::builder(&cq).send_depth(1).build().unwrap();
+    let (endpoint, from) = (Arc::new(Mutex::new(endpoint)), remote.slice(..).unwrap());
+    let read = {
+        let (endpoint, pool) = (endpoint.clone(), pool.clone());
+        // The request has the last handle to its peer, so settling it wakes the poller for a chore.
+        move || {
+            let mut endpoint = endpoint.lock().unwrap();
+            let peer = endpoint.add_peer(&endpoint.descriptor()).unwrap();
+            endpoint.post_read(&peer, pool.take().unwrap(), from, 0).unwrap();
+        }
+    };
+    run(async {
+        let polling = Polling::interval().with_spin(std::time::Duration::ZERO);
+        let mut queue = AsyncCompletionQueue::new(cq, polling).unwrap();
+        read();
+        let waker = Waker::from(Arc::new(BrokenWaker(Mutex::new(Some(read)))));
+        assert!(queue.poll_batch(&mut Context::from_waker(&waker), drop).is_pending());
+        mock.run();
+        let poll = || queue.poll_batch(&mut Context::from_waker(Waker::noop()), drop);
+        assert!(catch_unwind(AssertUnwindSafe(poll)).is_err());
+        assert_eq!(endpoint.lock().unwrap().sends_in_flight(), 1);
+        mock.run();
+        assert_eq!(queue.batch(|read| read.result().unwrap()).await.unwrap(), 1);
+    });
+    // The completion that was being made is lost, with its buffer.
+    mock.take_leaks();
 }
