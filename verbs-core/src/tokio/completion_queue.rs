@@ -4,7 +4,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -15,6 +15,9 @@ use super::glue::{Batch, Control, RawPollable, Readable, runtime_gone};
 use crate::util::lock;
 use crate::wait::{Bell, Deadline, wait_readable};
 use crate::{Completion, Result};
+
+/// How far ahead callers can put the next sleep off.
+const LONGEST_EXTRA_SPIN: Duration = Duration::from_micros(200);
 
 /// A fabric's `CompletionQueue`. Only the fabric crates implement it.
 pub trait Pollable: RawPollable {}
@@ -29,6 +32,8 @@ pub struct Alarm(Arc<Sleeper>);
 struct Sleeper {
     is_asleep: AtomicBool,
     was_roused: AtomicBool,
+    /// Nanoseconds of spinning that other threads have asked for.
+    extra_spin: AtomicU64,
     waker: Mutex<Option<Waker>>,
 }
 
@@ -62,6 +67,12 @@ impl Alarm {
     /// Like `ring`, and never missed.
     pub(super) fn rouse(&self) {
         self.0.wake_by_ref();
+    }
+
+    /// [`AsyncCompletionQueue::spin_longer`], from any thread.
+    pub(super) fn spin_longer(&self, time: Duration) {
+        let time = time.min(LONGEST_EXTRA_SPIN).as_nanos() as u64;
+        self.0.extra_spin.fetch_add(time, Ordering::Relaxed);
     }
 
     fn take_rousing(&self) -> bool {
@@ -175,10 +186,10 @@ impl<Q: Pollable> AsyncCompletionQueue<Q> {
     }
 
     fn has_extra_spin(&mut self, now: Instant) -> bool {
-        const LONGEST: Duration = Duration::from_micros(200);
+        self.spin_longer(Duration::from_nanos(self.alarm.0.extra_spin.swap(0, Ordering::Relaxed)));
         let (added, end) = std::mem::take(&mut self.extra_spin);
         let left = end.map_or(Duration::ZERO, |end| end.saturating_duration_since(now));
-        let left = left.saturating_add(added).min(LONGEST);
+        let left = left.saturating_add(added).min(LONGEST_EXTRA_SPIN);
         self.extra_spin.1 = (!left.is_zero() && !self.polling.spin.is_zero()).then(|| now + left);
         self.extra_spin.1.is_some()
     }

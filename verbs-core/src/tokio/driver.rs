@@ -85,7 +85,7 @@ impl<Q: Pollable> Driver<Q> {
 
     /// As [`AsyncCompletionQueue::spin_longer`], for a caller whose long requests are under way.
     pub fn spin_longer(&self, time: Duration) {
-        lock(&self.0.engine).queue.spin_longer(time);
+        self.0.alarm.spin_longer(time);
     }
 
     /// Why it has stopped, if it has.

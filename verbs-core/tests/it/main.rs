@@ -60,6 +60,7 @@ macro_rules! on_the_mock {
             $network(Mock::builder()),
             [
                 a_reader_wakes_the_next_outside_the_lock,
+                asking_to_spin_waits_for_no_turn_of_the_driver,
                 wakers_are_dropped_outside_the_lock,
                 a_stopping_driver_wakes_outside_its_lock,
             ]

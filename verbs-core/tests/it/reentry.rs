@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::channel;
 use std::task::{Context, Wake, Waker};
+use std::time::Duration;
 
 use crate::support::*;
 
@@ -107,4 +108,19 @@ pub fn a_stopping_driver_wakes_outside_its_lock<E: End>(network: &Network<E::Kin
     assert!(waiting.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     drop(first);
     probe.check();
+}
+
+pub fn asking_to_spin_waits_for_no_turn_of_the_driver<E: End>(network: &Network<E::Kind>) {
+    run(async {
+        let (a, b) = E::pair(network, Polling::default()).await;
+        let (driver, probe) = (b.queue().driver().clone(), Probe::default());
+        b.stock().await;
+        // The driver wakes it in the middle of a turn.
+        let waker = probe.waker(move || driver.spin_longer(Duration::from_micros(1)));
+        let mut message = Box::pin(b.queue().next_message());
+        assert!(message.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        a.send(b"1").await;
+        until(|| b.receives_in_flight() < DEPTH).await;
+        probe.check();
+    });
 }
