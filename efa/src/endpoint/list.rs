@@ -72,11 +72,6 @@ pub(super) struct List {
     pub end: *mut Work,
 }
 
-// SAFETY: it stands for a unique borrow of requests, which are `Send`.
-unsafe impl Send for List {}
-// SAFETY: a shared reference only reads the addresses.
-unsafe impl Sync for List {}
-
 /// Adds usual requests to a list. It works on copies of the cursor and the list's end, which can stay in
 /// registers.
 pub(super) struct Run<'a> {
