@@ -10,7 +10,8 @@ use crate::completion::QueueCore;
 use crate::device::Provider;
 use crate::peer::PeerCore;
 
-/// Peers that have no handle any more, and whose tallies the ledger still uses.
+/// Peers that have no handle any more, but whose tallies the ledger still uses, or whose entry an
+/// unread record may name.
 #[derive(Default)]
 pub(crate) struct Departing {
     has_any: AtomicBool,
@@ -20,9 +21,10 @@ pub(crate) struct Departing {
 impl QueueCore {
     /// Takes over a peer whose lease has ended.
     pub fn depart(self: &Arc<Self>, peer: Arc<PeerCore>) {
-        if peer.tally.is_idle() {
-            return self.dismiss(peer);
-        }
+        if peer.tally.is_idle() { self.dismiss(peer) } else { self.postpone(peer) }
+    }
+
+    fn postpone(&self, peer: Arc<PeerCore>) {
         let mut peers = lock(&self.departing.peers);
         peers.push_back(peer);
         self.departing.has_any.store(true, Ordering::Relaxed);
@@ -54,36 +56,48 @@ impl QueueCore {
 
     fn dismiss(self: &Arc<Self>, peer: Arc<PeerCore>) {
         if !is_on_runtime() {
-            return self.remove(&peer);
+            return self.remove(peer);
         }
         // Through the poller, whose chores share one thread however many peers go.
         let queue = self.clone();
-        self.ledger.defer(Until::Drained, || off_runtime(move || queue.remove(&peer)));
+        self.ledger.defer(Until::Drained, || off_runtime(move || queue.remove(peer)));
     }
 
     /// Removes an idle peer's entry, unless another peer has that too.
-    fn remove(&self, peer: &PeerCore) {
+    fn remove(&self, peer: Arc<PeerCore>) {
         let (index, address) = (peer.index, &peer.descriptor.address);
         let mut state = self.state.lock();
         // Removing from the vector of a closed endpoint faults on EFA.
         let Some(directory) = state.open_directory() else { return };
         // `shm` would unmap a peer whose messages it has yet to read.
         let is_shm = self.domain().device().kind() == Provider::Shm;
-        let (mut removed, mut has_records) = (Ok(()), false);
-        if directory.release(address) && !is_shm {
-            // SAFETY: the endpoint is open, and each of the entry's users was idle when it went.
-            removed = unsafe { directory.remove(index) };
-            if removed.is_ok() {
-                directory.forget(address);
+        let frees_index = directory.has_one_user(address) && !is_shm;
+        // The next peer may get this index, so the records that bear it are attributed first. Under a
+        // flood that has no end, and the entry stays until the poller has caught up.
+        let room = self.size().saturating_sub(state.records_aside());
+        let must_wait = frees_index && !state.set_records_aside(room);
+        let mut removed = Ok(());
+        if !must_wait {
+            state.directory.release(address);
+            if frees_index {
+                // SAFETY: the endpoint is open, and each of the entry's users was idle when it went.
+                removed = unsafe { state.directory.remove(index) };
+                if removed.is_ok() {
+                    state.directory.forget(address);
+                }
+                // A provider's own thread may have added a few.
+                state.set_records_aside(self.ledger.capacity());
             }
-            // The next peer may get this index, so the records that bear it are attributed now.
-            has_records = state.set_records_aside(self.ledger.capacity());
+            if state.directory.connection(index) == peer.connection.id() {
+                state.directory.disown(index);
+            }
+            self.peer_count.store(state.directory.len(), Ordering::Relaxed);
         }
-        if state.directory.connection(index) == peer.connection.id() {
-            state.directory.disown(index);
-        }
-        self.peer_count.store(state.directory.len(), Ordering::Relaxed);
+        let has_records = frees_index && state.records_aside() > 0;
         drop(state);
+        if must_wait {
+            self.postpone(peer);
+        }
         if has_records {
             // Wakes the poller, which the provider's descriptor no longer will.
             self.ledger.defer(Until::Drained, || {});

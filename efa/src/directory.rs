@@ -104,12 +104,14 @@ impl Directory {
         self.entries.insert(address.to_vec(), entry);
     }
 
-    /// Notes that a peer at `address` has gone, and tells whether it was the last.
-    pub fn release(&mut self, address: &[u8]) -> bool {
-        self.entries.get_mut(address).is_some_and(|entry| {
-            entry.users -= 1;
-            entry.users == 0
-        })
+    /// Whether only one peer has the entry of `address`.
+    pub fn has_one_user(&self, address: &[u8]) -> bool {
+        self.find(address).is_some_and(|entry| entry.users == 1)
+    }
+
+    /// Notes that a peer at `address` has gone.
+    pub fn release(&mut self, address: &[u8]) {
+        self.entries.get_mut(address).into_iter().for_each(|entry| entry.users -= 1);
     }
 
     /// Takes an entry from the provider, which discards its requests without completions.

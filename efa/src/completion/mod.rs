@@ -73,8 +73,7 @@ impl CompletionQueueBuilder {
     }
 
     fn open(&self) -> Result<(Object<fid_cq>, Option<c_int>)> {
-        // The ledger bounds requests. Peers' writes with immediate data get the rest.
-        let size = self.capacity + self.domain.device().attributes().max_recv_depth as usize;
+        let size = shared::size_for(self.capacity, &self.domain);
         let _turn = self.domain.0.serial.lock();
         let open = |wait_obj| {
             let format = fi_cq_format::FI_CQ_FORMAT_TAGGED;
@@ -225,7 +224,7 @@ impl CompletionQueue {
             },
             _ => 0,
         };
-        let sleep = if status == -FI_EAGAIN || state.has_records_aside() {
+        let sleep = if status == -FI_EAGAIN || state.records_aside() > 0 {
             Duration::ZERO
         } else if status != 0 {
             return Err(failure("fi_trywait", status));

@@ -28,6 +28,11 @@ pub(crate) struct QueueCore {
     parents: ManuallyDrop<(Ledger<Addressed>, Domain)>,
 }
 
+/// The ledger bounds requests. Peers' writes with immediate data get the rest.
+pub(super) fn size_for(capacity: usize, domain: &Domain) -> usize {
+    capacity + domain.device().attributes().max_recv_depth as usize
+}
+
 impl QueueCore {
     pub fn new(raw: Object<fid_cq>, ledger: Ledger<Addressed>, domain: &Domain) -> Self {
         let state = State::new(Object::alias(raw.as_ptr()), domain.device());
@@ -45,6 +50,11 @@ impl QueueCore {
 
     pub fn domain(&self) -> &Domain {
         &self.parents.1
+    }
+
+    /// How many records the provider was asked to have room for.
+    pub fn size(&self) -> usize {
+        size_for(self.ledger.capacity(), self.domain())
     }
 
     pub fn as_raw(&self) -> *mut fid_cq {

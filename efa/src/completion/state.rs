@@ -81,8 +81,8 @@ impl State {
         (self.tenant, self.is_frozen, self.quick_reads) = (Tenant::Closed, true, 0);
     }
 
-    pub fn has_records_aside(&self) -> bool {
-        !self.set_aside.is_empty()
+    pub fn records_aside(&self) -> usize {
+        self.set_aside.len()
     }
 
     /// Gives the next records, each once.
@@ -110,7 +110,7 @@ impl State {
     }
 
     /// Reads until the queue is empty or `enough` have been read, and keeps the records for
-    /// [`fetch`](Self::fetch). Gives whether any are kept.
+    /// [`fetch`](Self::fetch). Gives whether it was found empty.
     pub fn set_records_aside(&mut self, enough: usize) -> bool {
         let mut records = [Record::blank(); BATCH];
         let target = self.set_aside.len() + enough;
@@ -118,14 +118,14 @@ impl State {
         while self.set_aside.len() < target {
             match self.read(&mut records) {
                 Ok(Fetched { count: count @ 1.., .. }) => self.set_aside.extend(&records[..count]),
-                Ok(_) => break,
+                Ok(Fetched { drained, .. }) => return drained,
                 Err(error) => {
                     self.note_stray(error);
                     break;
                 }
             }
         }
-        self.has_records_aside()
+        false
     }
 
     #[inline(always)]

@@ -193,6 +193,7 @@ impl Endpoint {
         Some(move || {
             // On failure the queues are dropped, which leaks what they hold.
             parts.close()?;
+            queue.ledger.seal();
             let device = queue.domain().device();
             // SAFETY: the endpoint has closed, so only a peer's process could still touch its requests.
             unsafe {

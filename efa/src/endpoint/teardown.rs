@@ -12,7 +12,7 @@ use crate::device::Provider;
 use crate::domain::Holds;
 use crate::info::Info;
 use crate::object::Object;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Fabric, Result};
 
 /// Within one process, `shm` endpoints use each other's mappings without counting, and closing one
 /// unmaps its own. So a closed one only stops, and is really closed with the last of them.
@@ -46,6 +46,11 @@ impl Objects {
     /// Gives an error, and leaks everything, unless the endpoint itself has closed.
     fn close(mut self) -> Result<()> {
         let mut state = self.queue.state.lock();
+        let is_direct = self.queue.domain().device().kind() == Provider::Efa(Fabric::Direct);
+        if is_direct && state.tenant == Tenant::Open {
+            // Its records are still the NIC's own, and closing may discard them.
+            state.set_records_aside(self.queue.size());
+        }
         state.tenant = Tenant::Closed;
         // SAFETY: this is the turn, and with the tenant gone nothing else uses these objects.
         let closed = unsafe {
@@ -69,7 +74,7 @@ impl Objects {
     fn stop(self) {
         let mut state = self.queue.state.lock();
         if state.tenant == Tenant::Open {
-            state.set_records_aside(self.queue.ledger.capacity());
+            state.set_records_aside(self.queue.size());
         }
         state.freeze();
         drop(state);

@@ -11,6 +11,8 @@ on_every_provider!(
     a_peer_stays_while_a_batch_names_it,
     a_peer_added_again_keeps_the_entry_of_its_earlier_requests,
     a_successor_does_not_inherit_messages,
+    a_successor_inherits_nothing_from_behind_a_flood,
+    a_message_behind_a_flood_survives_closing,
     a_restarted_peer_is_a_new_peer,
     another_endpoints_peer_is_refused,
     malformed_descriptors_are_refused,
@@ -76,22 +78,76 @@ fn a_peer_added_again_keeps_the_entry_of_its_earlier_requests(network: &Network)
     assert_eq!(pair.a.endpoint.address_vector().len(), 1);
 }
 
+/// Has the provider work on what has come, without any record being taken.
+fn work_without_polling(node: &Node) {
+    let cq = node.cq.as_raw();
+    // SAFETY: the queue is open, and no entry is read.
+    node.domain.exclusively(|| unsafe { sys::fi_cq_read(cq, std::ptr::null_mut(), 0) });
+}
+
 fn a_successor_does_not_inherit_messages(network: &Network) {
     let Pair { mut a, mut b, to_b, to_a } = network.pair();
     b.receive(1);
     until(|| a.endpoint.post_send(&to_b, a.buffer(b"x"), 0).ok());
-    // The provider works on the message without its record being taken.
-    b.domain.exclusively({
-        let cq = b.cq.as_raw();
-        // SAFETY: the queue is open, and no entry is read.
-        move || unsafe { sys::fi_cq_read(cq, std::ptr::null_mut(), 0) }
-    });
+    work_without_polling(&b);
     let predecessor = to_a.id();
     drop(to_a);
     let c = network.node(0);
     let _successor = b.add(&c);
     let connection = next(&mut b, &mut a).connection();
     assert!([predecessor, ConnectionId::NONE].contains(&connection), "{connection:?}");
+}
+
+/// More than a queue has room for requests, and than one poll reads.
+const NOTICES: usize = 200;
+
+/// Leaves `b` with the unread notices of many writes, and then a message.
+fn flood(Pair { a, b, to_b, .. }: &mut Pair) -> ExposedMemory {
+    let (memory, remote) = b.expose(4096, &a.domain);
+    let (at, notice) = (remote.slice(..).unwrap(), SendOptions::new().immediate(1));
+    b.receive(0);
+    for count in 0..NOTICES + 2 {
+        until(|| {
+            work_without_polling(b);
+            a.poll();
+            // The last write is delivered only once the message has been.
+            match count.checked_sub(NOTICES) {
+                None => a.endpoint.post_write_with(to_b, a.buffer(b"x"), at, 0, &notice),
+                Some(0) => a.endpoint.post_send(to_b, a.buffer(b"last"), 0),
+                _ => a.endpoint.post_write(to_b, a.buffer(b"x"), at, 0),
+            }
+            .ok()
+        });
+        let done = until(|| {
+            work_without_polling(b);
+            a.poll();
+            a.seen.pop_front()
+        });
+        done.result().unwrap();
+    }
+    memory
+}
+
+fn a_successor_inherits_nothing_from_behind_a_flood(network: &Network) {
+    let mut pair = network.pair();
+    let _memory = flood(&mut pair);
+    let Pair { mut a, mut b, to_a, to_b: _to_b } = pair;
+    let predecessor = to_a.id();
+    drop(to_a);
+    let c = network.node(0);
+    let _successor = b.add(&c);
+    for _ in 0..=NOTICES {
+        let connection = next(&mut b, &mut a).connection();
+        assert!([predecessor, ConnectionId::NONE].contains(&connection), "{connection:?}");
+    }
+    assert_eq!(b.endpoint.address_vector().len(), 1);
+}
+
+fn a_message_behind_a_flood_survives_closing(network: &Network) {
+    let mut pair = network.pair();
+    let _memory = flood(&mut pair);
+    let left = pair.b.endpoint.close([&mut pair.b.cq]).unwrap();
+    assert_eq!(left.iter().map(bytes_of).collect::<Vec<_>>(), [b"last"]);
 }
 
 fn a_restarted_peer_is_a_new_peer(network: &Network) {
@@ -173,4 +229,16 @@ fn warming_up_a_closed_peer_fails(network: &Network) {
     let _kept = (network.provider == Provider::Tcp).then_some((b, to_a));
     let error = a.endpoint.warm_up(&mut a.cq, &to_b, Some(Duration::from_millis(50))).unwrap_err();
     assert!(matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Unreachable), "{error}");
+}
+
+/// A poll that fails may leave records that name the entry.
+#[test]
+fn a_peer_stays_until_its_queue_has_been_found_empty() {
+    let network = Network::new(Provider::Efa);
+    let Pair { mut a, b: _b, to_b, .. } = network.pair();
+    let fault = network.mock().inject(rdma_mock::Fault::fail_call("fi_cq_readfrom"));
+    drop(to_b);
+    assert_eq!((fault.hits(), a.endpoint.address_vector().len()), (1, 1));
+    a.poll();
+    assert_eq!(a.endpoint.address_vector().len(), 0);
 }

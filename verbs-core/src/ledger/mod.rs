@@ -67,6 +67,8 @@ struct Book {
     capacity: usize,
     /// Set when `mail` is not empty, so that polling need not lock.
     has_mail: AtomicBool,
+    /// See [`Ledger::seal`].
+    is_sealed: AtomicBool,
     desk: Mutex<Desk>,
 }
 
@@ -97,6 +99,7 @@ impl Book {
             table: Table::new::<D>(capacity * D::SLOTS_PER_REQUEST)?,
             capacity,
             has_mail: AtomicBool::new(false),
+            is_sealed: AtomicBool::new(false),
             desk: Mutex::new(Desk { has_poller, ..Desk::default() }),
         }))
     }
@@ -194,6 +197,13 @@ impl<D: Discipline> Ledger<D> {
     /// Reserves a queue's room, so that the completion queue cannot be overrun.
     pub fn open_queue(&self, config: QueueConfig) -> Result<WorkQueue<D>> {
         Ok(WorkQueue::new(self.reserve(config.depth)?, config, 0))
+    }
+
+    /// Says that no more records can come. From then on only an empty read ends a wait
+    /// [`Until::Drained`], as it must where peers can add records that no room was reserved for.
+    pub fn seal(&self) {
+        // The desk's lock shows it to the poller with any later task.
+        self.book.is_sealed.store(true, Ordering::Relaxed);
     }
 
     /// Has the poller run `chore` when the time comes, outside `fetch`. Without a poller it runs at

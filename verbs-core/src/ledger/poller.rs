@@ -170,7 +170,9 @@ impl<R: Record> Poller<R> {
         fetched.count = fetched.count.min(BATCH);
         // SAFETY: passed on from the caller.
         unsafe { self.clerk.settle_all(&self.records[..fetched.count]) };
-        self.agenda.advance(fetched, capacity);
+        if fetched.drained || !self.clerk.book.is_sealed.load(Ordering::Relaxed) {
+            self.agenda.advance(fetched, capacity);
+        }
         while let Some(task) = self.agenda.pop_due() {
             self.carry_out(task);
         }
