@@ -22,6 +22,7 @@ use verbs_core::provider::{
     self, Backoff, Deadline, Gate, Poller, WaitSet, off_runtime, wait_readable,
 };
 
+use crate::device::Provider;
 use crate::error::failure;
 use crate::object::Object;
 use crate::{ConnectionId, Domain, Error, ErrorKind, Result};
@@ -57,6 +58,10 @@ impl CompletionQueueBuilder {
     pub fn build(&self) -> Result<CompletionQueue> {
         let mut poller = Poller::new(self.capacity)?;
         let ledger = poller.ledger();
+        if self.domain.device().kind() == Provider::Tcp {
+            // `ofi_rxm` fails a receive once for each piece of its message, and follows no context.
+            ledger.expect_repeated_failures();
+        }
         let (raw, descriptor) = self.open()?;
         let core = Arc::new(QueueCore::new(raw, ledger, &self.domain));
         // SAFETY: the provider keeps its descriptor open as long as the queue.

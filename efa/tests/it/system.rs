@@ -118,3 +118,32 @@ fn the_release_under_test_is_the_one_that_was_asked_for() {
         Err(_) => assert!((major, minor) >= (1, 17)),
     }
 }
+
+/// `ofi_rxm` fetches each piece of a long message with a read of its own, and reports every one that
+/// fails as a failure of the receive.
+#[test]
+#[ignore = "needs libfabric"]
+fn a_failure_that_is_reported_again_ends_no_later_receive() {
+    const PIECE: usize = 1 << 20;
+    let network = Network::new(Provider::Tcp);
+    let b = Node::with(network.domain(1), 8, |cq| Endpoint::builder(cq).recv_depth(1));
+    let Pair { mut a, mut b, to_b, to_a: _to_a } = Pair::new(network.node(0), b);
+    let sinks = Pool::new(&b.domain, 1, 3 * PIECE).unwrap();
+    let sources = Pool::new(&a.domain, 3, PIECE).unwrap();
+    let piece = || Payload::from(sources.take_copy(&pattern(PIECE)).unwrap());
+    b.endpoint.post_recv(sinks.take().unwrap(), 1).unwrap();
+    post(&mut a, &mut b, vec![piece(), piece(), piece()], |endpoint, pieces| {
+        endpoint.post_send(&to_b, pieces, 0)
+    });
+    // The reads are asked for, and never answered.
+    (0..100).for_each(|_| b.poll());
+    a.endpoint.close([&mut a.cq]).unwrap();
+    let failed = until(|| b.cq.poll().unwrap().next());
+    assert_eq!((failed.tag(), failed.is_ok()), (1, false));
+
+    b.endpoint.post_recv(failed.into_buffer().unwrap(), 2).unwrap();
+    let mut pair = Pair::cold(network.node(0), b);
+    pair.send(b"next", 0);
+    let next = pair.next_b();
+    assert_eq!((next.tag(), bytes_of(&next)), (2, &b"next"[..]));
+}

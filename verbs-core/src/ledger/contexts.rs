@@ -8,6 +8,9 @@ pub const CONTEXT_LEN: usize = 64;
 /// How many bytes [`Ledger::spare_room`](super::Ledger::spare_room) gives.
 pub const SPARE_ROOM: usize = size_of::<Slot>();
 
+/// What a failure may add to its slot's later ids. No address has these top eight bits.
+pub(super) const RENEWAL: u64 = 1 << 56;
+
 /// The low bits of a send, write, read or receive lie between these, so contexts never overlap.
 const FIRST: usize = 0x10;
 const LAST: usize = (RECEIVE | GENERAL) as usize;
@@ -37,10 +40,11 @@ impl Contexts {
     }
 
     pub fn contains(&self, id: u64) -> bool {
-        id.wrapping_sub(self.start) < self.size
+        (id % RENEWAL).wrapping_sub(self.start) < self.size
     }
 
     pub fn spare_room(&self, id: u64) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut((id & !FLAGS).wrapping_sub(self.size) as usize)
+        let context = (id % RENEWAL) & !FLAGS;
+        std::ptr::with_exposed_provenance_mut(context.wrapping_sub(self.size) as usize)
     }
 }

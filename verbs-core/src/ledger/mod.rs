@@ -69,6 +69,8 @@ struct Book {
     has_mail: AtomicBool,
     /// See [`Ledger::seal`].
     is_sealed: AtomicBool,
+    /// See [`Ledger::expect_repeated_failures`].
+    repeats_failures: AtomicBool,
     desk: Mutex<Desk>,
 }
 
@@ -100,6 +102,7 @@ impl Book {
             capacity,
             has_mail: AtomicBool::new(false),
             is_sealed: AtomicBool::new(false),
+            repeats_failures: AtomicBool::new(false),
             desk: Mutex::new(Desk { has_poller, ..Desk::default() }),
         }))
     }
@@ -216,6 +219,12 @@ impl<D: Discipline> Ledger<D> {
 }
 
 impl Ledger<Addressed> {
+    /// Lets a failed request's record come again, by giving its slot other ids afterwards. Those are no
+    /// addresses, so the library must never follow one. Call it before the first poll.
+    pub fn expect_repeated_failures(&self) {
+        self.book.repeats_failures.store(true, Ordering::Relaxed);
+    }
+
     /// [`SPARE_ROOM`] bytes that are request `id`'s while it is in flight.
     pub fn spare_room(&self, id: u64) -> *mut u8 {
         self.book.table.contexts.as_ref().map_or(std::ptr::null_mut(), |it| it.spare_room(id))

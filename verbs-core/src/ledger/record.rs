@@ -32,7 +32,8 @@ pub enum AnyOrder {}
 /// As [`AnyOrder`], and each id is the exposed address of [`CONTEXT_LEN`](super::CONTEXT_LEN) bytes
 /// for the library's use. They last as long as the ledger.
 ///
-/// It is for sends, writes, reads and receives. A slot's ids recur, so no record may come twice.
+/// It is for sends, writes, reads and receives. A slot's ids recur, so no record may come twice, except
+/// after [`expect_repeated_failures`](super::Ledger::expect_repeated_failures).
 #[derive(Debug)]
 pub enum Addressed {}
 

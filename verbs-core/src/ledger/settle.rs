@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use super::contexts::RENEWAL;
 use super::lane::{Counter, Lane, Ring};
 use super::routes::Routes;
 use super::shared::Hungry;
@@ -87,8 +88,12 @@ impl<R: Record> Clerk<R> {
                     self.settle_unsignalled(slot);
                 }
                 let tally = if Self::ADDRESSED { LentTally::of(slot, id) } else { None };
+                let may_repeat = Self::ADDRESSED
+                    && !succeeded
+                    && self.book.repeats_failures.load(Ordering::Relaxed);
+                let last_id = if may_repeat { id.wrapping_add(RENEWAL) } else { id };
                 let mut held =
-                    vacate(slot, id, (!Self::IN_ORDER).then_some(&raw const (*lane).retired));
+                    vacate(slot, last_id, (!Self::IN_ORDER).then_some(&raw const (*lane).retired));
                 if let Some(tally) = tally {
                     held.peer = tally.retire();
                 }
@@ -214,7 +219,8 @@ impl fmt::Debug for Abandoned {
 ///
 /// # Safety
 ///
-/// As for [`Slot::take`]. `retired` must be valid until the slot is free.
+/// As for [`Slot::take`], though `id` may have had [`RENEWAL`] added. `retired` must be valid until the
+/// slot is free.
 #[inline(always)]
 unsafe fn vacate(slot: *mut Slot, id: u64, retired: Option<*const Counter>) -> Contents {
     // SAFETY: passed on from the caller.

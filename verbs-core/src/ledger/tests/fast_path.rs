@@ -263,3 +263,22 @@ fn a_plain_send_keeps_its_anchor_and_connection_until_it_ends() {
         assert_eq!((Arc::strong_count(&anchor), queue.in_flight()), (1, 0));
     }
 }
+
+#[test]
+fn a_repeated_failure_frees_no_successor_in_its_slot() {
+    let mut rig = Rig::<Addressed>::new(1, 1);
+    let (mut queue, ledger) = (rig.queue(), rig.poller.ledger());
+    ledger.expect_repeated_failures();
+    let mut id = rig.post(&mut queue, receive(0)).unwrap().id;
+    let room = ledger.spare_room(id);
+    // Often enough for the ids to come round.
+    for tag in 0..600 {
+        rig.record(Class::Failed, id, 0, 0);
+        assert_eq!(rig.outcomes(), [(tag, Some(ErrorKind::Device))]);
+        rig.record(Class::Failed, id, 0, 0);
+        id = rig.post(&mut queue, receive(tag + 1)).unwrap().id;
+        assert_eq!((rig.outcomes(), rig.lent(), ledger.spare_room(id)), (vec![], 1, room));
+    }
+    rig.record(Class::Succeeded, id, 0, 0);
+    assert_eq!(rig.outcomes(), [(600, None)]);
+}
