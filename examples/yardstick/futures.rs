@@ -1,5 +1,8 @@
 //! The `single` loop on tokio: with a future for each request, or with one for each batch of
 //! completions.
+//!
+//! Peers are added before the driver starts. It would spin while another thread added them, and the count
+//! would vary.
 
 use rdma_examples::{Fabric, Result};
 use verbs_core::tokio::Polling;
@@ -114,10 +117,10 @@ async fn urma(rounds: usize) -> Result<usize> {
 
     let context = urma::devices()?.first().ok_or("there is no device")?.open()?;
     let queue = CompletionQueue::new(&context, CAPACITY as _)?;
-    let (driver, depth) = (Driver::spawn_with(queue, Polling::busy())?, DEPTH as u32);
-    let jetty = Jetty::builder(&driver).send_depth(depth).recv_depth(depth).build()?;
+    let jetty = Jetty::builder(&queue).send_depth(DEPTH as u32).recv_depth(DEPTH as u32).build()?;
+    let itself = context.import_target(&jetty.descriptor())?;
+    let driver = Driver::spawn_with(queue, Polling::busy())?;
     let jetty = AsyncJetty::new(&driver, jetty)?;
-    let itself = context.import_target_async(&jetty.descriptor()).await?;
     rounds!(&context, rounds, jetty, &itself)
 }
 
@@ -127,8 +130,9 @@ async fn efa(rounds: usize) -> Result<usize> {
 
     let domain = Discovery::new().fabric(efa::Fabric::Direct).first()?.open()?;
     let queue = CompletionQueue::builder(&domain, CAPACITY).events(false).build()?;
+    let endpoint = Endpoint::builder(&queue).build()?;
+    let itself = endpoint.add_peer(&endpoint.descriptor())?;
     let driver = Driver::spawn_with(queue, Polling::busy())?;
-    let endpoint = AsyncEndpoint::new(&driver, Endpoint::builder(&driver).build()?)?;
-    let itself = endpoint.add_peer(&endpoint.descriptor()).await?;
+    let endpoint = AsyncEndpoint::new(&driver, endpoint)?;
     rounds!(&domain, rounds, endpoint, &itself)
 }
