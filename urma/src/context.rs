@@ -11,6 +11,7 @@ use verbs_core::provider::{DomainId, Subscribers, leak, set_nonblocking};
 use crate::call::{Raw, pointer, status};
 use crate::device::Scan;
 use crate::event::Role;
+use crate::queue::Listings;
 use crate::{
     BondingLevel, BondingMode, ConnectionId, ContextOptions, Device, DeviceAttributes, Eid,
     EidEntry, Error, ErrorKind, Event, Library, Result, TpType, TransportMode, sys,
@@ -39,6 +40,7 @@ pub(crate) struct Shared {
     pub subscribers: Mutex<Subscribers<Event>>,
     /// The library's descriptors are known to be laid out as ours.
     pub has_known_layout: AtomicBool,
+    pub listings: Listings,
 }
 
 impl Context {
@@ -71,6 +73,7 @@ impl Context {
             subjects: Mutex::default(),
             subscribers: Mutex::default(),
             has_known_layout: (library.generation() != sys::Generation::Current).into(),
+            listings: Listings::default(),
         }));
         if let Some((mode, level)) = options.bonding {
             context.set_bonding(mode, level)?;

@@ -19,6 +19,7 @@ use verbs_core::provider::{Backoff, Deadline};
 
 use super::CompletionQueueHandle;
 use crate::call::status;
+use crate::queue::Listing;
 use crate::{Result, sys};
 
 #[derive(Default)]
@@ -77,6 +78,8 @@ impl Drop for Claim {
 pub(crate) trait Doomed: Send + Sized + 'static {
     fn number(&self) -> u32;
 
+    fn listing(&self) -> Option<Listing>;
+
     /// The JFCs that deleting it purges, which may be one and the same.
     fn completion_queues(&self) -> [&CompletionQueueHandle; 2];
 
@@ -101,6 +104,16 @@ pub(crate) trait Doomed: Send + Sized + 'static {
 
 /// Deletes a queue now, or succeeds and deletes it once its number is unclaimed.
 pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
+    let context = doomed.completion_queues()[0].context().clone();
+    match context.delete_listed(doomed.listing(), || delete_or_defer(doomed)) {
+        // SAFETY: this is the outcome of `delete`.
+        Some((doomed, deleted)) => unsafe { doomed.release(deleted) },
+        None => Ok(()),
+    }
+}
+
+/// Gives the queue back with the outcome of `delete`, or leaves it with the claim on its number.
+fn delete_or_defer<D: Doomed>(doomed: D) -> Option<(D, Result<()>)> {
     /// Bonding refuses, and changes nothing, while one of its own threads uses the queue.
     const ATTEMPTS: usize = 100;
 
@@ -112,7 +125,7 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
     let number = doomed.number();
     if let Some(claimed) = desks.iter_mut().find_map(|desk| desk.claims.held.get_mut(&number)) {
         claimed.deletions.push(Box::new(move || drop(delete_when_harmless(doomed))));
-        return Ok(());
+        return None;
     }
     desks.iter_mut().for_each(|desk| desk.claims.purging.push(number));
     if !queues[0].context().is_bonding() && !doomed.may_receive() {
@@ -134,6 +147,5 @@ pub(crate) fn delete_when_harmless(doomed: impl Doomed) -> Result<()> {
             purging.swap_remove(index);
         }
     }
-    // SAFETY: this is the outcome of `delete`.
-    unsafe { doomed.release(status(call, code)) }
+    Some((doomed, status(call, code)))
 }

@@ -7,6 +7,7 @@ use verbs_core::provider::{Connection, Room, Route};
 
 use super::group::Membership;
 use super::jfr::Jfr;
+use super::listing::Listing;
 use super::settings::SendSettings;
 use super::teardown::{Report, Spare};
 use super::with_fresh_number;
@@ -56,6 +57,11 @@ impl Handle {
             }
         }
     }
+
+    /// A send queue receives nothing, so no table lists it.
+    pub(super) fn listing(self, number: u32) -> Option<Listing> {
+        matches!(self, Self::Jetty(_)).then_some(Listing::Jetty(number))
+    }
 }
 
 /// It has no `Drop`: it ends through `tear_down`, or as a [`Spare`].
@@ -100,11 +106,15 @@ impl Plan<'_> {
         let requests = ledger.open_queue(settings.for_ledger(context, connection.id()))?;
         let marker_room = ledger.reserve(1)?;
         let mut endpoint = with_fresh_number(|| {
-            let (handle, membership) = create()?;
+            let ((handle, id, membership), is_listed) = context.create_listed(|| {
+                let (handle, membership) = create()?;
+                // SAFETY: the handle is new.
+                let id = unsafe { handle.id() };
+                Ok(((handle, id, membership), handle.listing(id.id)))
+            })?;
             let mut spare = Spare::new(Endpoint {
                 handle,
-                // SAFETY: the handle is new.
-                id: unsafe { handle.id() },
+                id,
                 connection: connection.clone(),
                 queue: queue.clone(),
                 bound: None,
@@ -119,7 +129,8 @@ impl Plan<'_> {
                 _marker_room: None,
             });
             let shares_jfr = jfr.as_ref().is_some_and(|&(_, is_shared)| is_shared);
-            Ok(if spare.open_routes(shares_jfr)? { Ok(spare.into_inner()) } else { Err(spare) })
+            let is_usable = is_listed && spare.open_routes(shares_jfr)?;
+            Ok(if is_usable { Ok(spare.into_inner()) } else { Err(spare) })
         })?;
 
         let number = endpoint.id.id;

@@ -11,6 +11,7 @@ use verbs_core::provider::{
     AnyOperand, AnyOrder, Gate, QueueConfig, Route, WorkQueue, leak, off_runtime,
 };
 
+use super::{Listing, with_fresh_number};
 use crate::call::{Raw, pointer};
 use crate::completion::{Doomed, delete_when_harmless, is_claimed};
 use crate::doorbell::Doorbell;
@@ -60,6 +61,21 @@ impl Jfr {
     }
 
     fn create(
+        queue: &CompletionQueueHandle,
+        mode: TransportMode,
+        config: sys::urma_jfr_cfg_t,
+    ) -> Result<Self> {
+        with_fresh_number(|| {
+            let (jfr, is_listed) = queue.context().create_listed(|| {
+                let jfr = Self::create_with_any_number(queue, mode, config)?;
+                let listing = Listing::ReceiveQueue(jfr.id().id);
+                Ok((jfr, Some(listing)))
+            })?;
+            Ok(if is_listed { Ok(jfr) } else { Err(jfr) })
+        })
+    }
+
+    fn create_with_any_number(
         queue: &CompletionQueueHandle,
         mode: TransportMode,
         mut config: sys::urma_jfr_cfg_t,
@@ -199,6 +215,10 @@ struct Remains {
 impl Doomed for Remains {
     fn number(&self) -> u32 {
         self.number
+    }
+
+    fn listing(&self) -> Option<Listing> {
+        Some(Listing::ReceiveQueue(self.number))
     }
 
     fn completion_queues(&self) -> [&CompletionQueueHandle; 2] {

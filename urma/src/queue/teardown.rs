@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use verbs_core::provider::{self, AnyOrder, BATCH, Backoff, Deadline, Until, WorkQueue, leak};
 
-use super::{Endpoint, Handle};
+use super::{Endpoint, Handle, Listing};
 use crate::call::status;
 use crate::completion::{Doomed, Record, delete_when_harmless};
 use crate::send::Sender;
@@ -125,6 +125,10 @@ impl Teardown {
 impl Doomed for Teardown {
     fn number(&self) -> u32 {
         self.endpoint.id.id
+    }
+
+    fn listing(&self) -> Option<Listing> {
+        self.endpoint.handle.listing(self.number())
     }
 
     fn completion_queues(&self) -> [&CompletionQueueHandle; 2] {

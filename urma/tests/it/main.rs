@@ -9,6 +9,7 @@ mod devices;
 mod events;
 mod failures;
 mod hazards;
+mod listing;
 mod memory;
 mod messages;
 mod one_sided;
