@@ -32,6 +32,15 @@ fn handshake_messages_have_the_documented_bytes() {
 }
 
 #[test]
+fn reasons_have_their_released_codes() {
+    use FallbackReason::*;
+    let reasons = [TcpOnly, CoolingDown, NoDevice, NoCommonFabric, SetupFailed, PlainPeer];
+    for (code, reason) in (1..).zip(reasons) {
+        assert_eq!(Message::Decline(from_peer(reason, "")).encode(), [3, 0, 3, code, 0, 0]);
+    }
+}
+
+#[test]
 fn a_frame_has_the_documented_bytes() {
     let token = endpoint().token;
     let header = Header { token, sequence: 2, granted: 5, wanted: 4, is_blocked: true, len: 2 };

@@ -42,6 +42,60 @@ fn the_documented_bytes_are_the_real_ones() {
     }
 }
 
+/// These are what released peers exchange, so none may ever change.
+#[test]
+fn every_other_kind_has_its_released_bytes() {
+    let (call, reply) = (|call| Message::Call(7, call), |reply| Message::Reply(7, reply));
+    let (grant, path, nic) = (1, 2, 3);
+    let complaint = || Complaint { kind: ErrorKind::Busy, text: "no".into() };
+    let hung_up = |is_nic_up, ending| reply(Reply::HungUp { is_nic_up, ending });
+    let by_id = Call::Open { grant, fabric: Fabric::Efa, selector: Selector::Id(42) };
+    let answer = Reply::Answer { descriptor: vec![0xaa], probe: vec![0xbb, 0xcc] };
+    for (message, hex) in [
+        (Message::Refusal(complaint()), "02 07 0002 6e6f"),
+        (Message::Verdict(false), "03 00"),
+        (Message::Verdict(true), "03 01"),
+        (call(by_id), "10 00000007 0000000000000001 03 0000 000000000000002a"),
+        (call(Call::Dial { path, nic, descriptor: vec![0xaa] }), "11 00000007 00000002 03 0001 aa"),
+        (call(Call::Hangup { path, nic }), "12 00000007 00000002 03"),
+        (
+            call(Call::Read { grant, offset: 16, len: 5 }),
+            "14 00000007 0000000000000001 0000000000000010 00000005",
+        ),
+        (call(Call::Notify { grant, message: vec![0xaa] }), "15 00000007 0000000000000001 0001 aa"),
+        (call(Call::Ping), "16 00000007"),
+        (reply(Reply::Done(vec![])), "20 00000007"),
+        (reply(Reply::Done(b"hi".into())), "20 00000007 6869"),
+        (reply(Reply::Failed(complaint())), "21 00000007 07 0002 6e6f"),
+        (reply(answer), "23 00000007 0001 aa 0002 bbcc"),
+        (hung_up(true, Ending::Open), "24 00000007 01 00"),
+        (hung_up(false, Ending::Destroyed), "24 00000007 00 01"),
+        (hung_up(true, Ending::Replaced), "24 00000007 01 02"),
+        (reply(Reply::Pong { idle_millis: 258 }), "25 00000007 0000000000000102"),
+        (Message::Recall { grant }, "30 0000000000000001"),
+        (Message::Broken { path }, "32 00000002"),
+        (Message::Bye, "33"),
+    ] {
+        let hex = hex.replace(' ', "");
+        let byte = |index| u8::from_str_radix(&hex[2 * index..][..2], 16).unwrap();
+        let bytes: Vec<_> = (0..hex.len() / 2).map(byte).collect();
+        assert_eq!(message.encode(), [&(bytes.len() as u32).to_be_bytes(), &bytes[..]].concat());
+        assert_eq!(Message::decode(&bytes), Ok(message));
+    }
+}
+
+#[test]
+fn codes_have_their_released_values() {
+    assert_eq!(&MAGIC, b"\x89RDMXFER");
+    assert_eq!(format!("{FABRICS:?}"), "[Tcp, Verbs, Urma, Efa]");
+    assert_eq!(
+        format!("{KINDS:?}"),
+        "[Device, NotFound, Stale, RemoteAccess, OutOfRange, PermissionDenied, Unsupported, Busy, \
+         Exhausted, TooLong, NoDevice]"
+    );
+    assert_eq!([Access::REMOTE_READ, Access::REMOTE_WRITE].map(Access::remote_bits), [1, 2]);
+}
+
 #[test]
 fn impossible_layouts_and_broken_limits_are_refused() {
     let data = vec![0; MAX_DATA_LEN + 1];
