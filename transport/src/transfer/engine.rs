@@ -188,7 +188,7 @@ impl Engine {
     ///
     /// If it is known, `memory`'s owner is dropped: the arena's owner keeps those bytes alive.
     pub async fn register_range(&self, memory: ForeignMemory, access: Access) -> Result<Region> {
-        if let Some(known) = self.0.core.registry.find(memory.address(), memory.len(), access) {
+        if let Some(known) = self.0.core.registry.find_for(&memory, access) {
             return Ok(known);
         }
         let core = self.0.core.clone();
@@ -197,7 +197,7 @@ impl Engine {
 
     /// The `len` bytes at `address`, if one arena holds them all.
     pub fn find(&self, address: usize, len: usize) -> Option<Region> {
-        self.0.core.registry.find(address, len, Access::LOCAL)
+        self.0.core.registry.find(address, len)
     }
 
     /// Lets admitted peers [`open`](Self::open) `region` by `name`, of up to 255 bytes.
@@ -246,8 +246,11 @@ impl Engine {
         self.0.core.peers.all().iter().map(|session| session.status()).collect()
     }
 
-    /// Closes the connection to the peer that was dialled at `peer`, once its running requests have
-    /// ended, and makes the handles to its segments stale. Says whether it knew the peer.
+    /// Closes the connection to a peer once its running requests have ended, and makes the handles to
+    /// its segments stale. Says whether it knew the peer.
+    ///
+    /// `peer` is the address that was dialled, or the one that [`peers`](Self::peers) shows. The peer
+    /// may dial again, unless [`admit`](EngineBuilder::admit) refuses it.
     ///
     /// # Cancel safety
     ///

@@ -9,7 +9,7 @@ use super::gate::Pass;
 use super::job::Task;
 use super::pump::{Halt, Stop, Work};
 use super::rail::{Chunk, Link, TcpLink, replaced};
-use super::remote::retry;
+use super::remote::{reroute, retry};
 use super::session::{Session, wrong_reply};
 use super::wire::{Call, Ending, Reply};
 use super::{Blame, Error, ErrorKind, Result, within};
@@ -79,6 +79,7 @@ impl Path {
             conclude(session, &mut work, closed.err().filter(|_| !halt.is_idle), is_sealed).await;
         let waiting = session.route().path_is_down(session, self.id, &verdict);
         retry(tasks, &verdict.error);
+        reroute(work.take_queued());
         session.dispatch(waiting);
     }
 
@@ -142,7 +143,7 @@ fn is_requests_fault(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::RemoteAccess | ErrorKind::LocalAccess)
 }
 
-/// Ends the requests of a closed path that cannot be tried again, and gives the others.
+/// Of the requests that a closed path had begun, ends those that cannot be tried again and gives the rest.
 async fn conclude(
     session: &Session,
     work: &mut Work,
@@ -173,7 +174,6 @@ async fn conclude(
         }
     }
     session.core.stats().add(Counter::TransferRetries, tasks.len() as u64);
-    tasks.extend(work.take_queued());
     tasks
 }
 
@@ -192,4 +192,5 @@ pub(super) async fn run_tcp(
     }
     let closed = link.shut(halt.is_idle).await;
     retry(conclude(&session, &mut work, closed.err(), true).await, &ending());
+    reroute(work.take_queued());
 }

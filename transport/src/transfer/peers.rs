@@ -33,6 +33,19 @@ struct Table {
     is_closed: bool,
 }
 
+impl Table {
+    /// The connection that must close if there is to be one more.
+    fn to_evict(&self, max_peers: usize) -> Result<Option<&Arc<Session>>> {
+        let open = || self.sessions.values().filter(|session| session.is_open());
+        if self.sessions.len() < max_peers || open().count() < max_peers {
+            return Ok(None);
+        }
+        let idlest = open().filter(|it| !it.is_busy()).max_by_key(|it| it.shared_idle_time());
+        let full = || Error::new(ErrorKind::Exhausted, "connect", "every connection is busy");
+        idlest.map(Some).ok_or_else(|| full().with_cure("raise max_peers"))
+    }
+}
+
 impl Peers {
     /// The open connection to `address`. Callers that ask at once share one attempt.
     pub async fn connect(core: &Arc<Core>, address: SocketAddr) -> Result<Arc<Session>> {
@@ -62,24 +75,28 @@ impl Peers {
         lock(&self.table).sessions.values().filter(|session| session.is_open()).cloned().collect()
     }
 
+    /// Fails if [`insert`](Self::insert) would find no room for `key` at present.
+    pub fn check_room(&self, key: Key, max_peers: usize) -> Result<()> {
+        let table = lock(&self.table);
+        match table.sessions.get(&key).filter(|old| old.is_open()) {
+            Some(_) => Ok(()),
+            None => table.to_evict(max_peers).map(drop),
+        }
+    }
+
     /// Adds a connection. If there is one to the same instance, the arbiter keeps that and gives it,
     /// and the other end takes the arbiter's word that it is dead.
     pub fn insert(&self, new: &Arc<Session>, is_arbiter: bool) -> Result<Option<Arc<Session>>> {
         let mut table = lock(&self.table);
         let old = table.sessions.get(&new.key).filter(|old| old.is_open()).cloned();
-        let open = || table.sessions.values().filter(|session| session.is_open());
         if table.is_closed {
             return Err(shut_down());
         } else if old.is_some() && is_arbiter {
             return Ok(old);
         } else if let Some(old) = old {
             old.cut_off(Error::new(ErrorKind::Unreachable, "connect", "the peer connected afresh"));
-        } else if table.sessions.len() >= new.core.settings.max_peers
-            && open().count() >= new.core.settings.max_peers
-        {
-            let idlest = open().filter(|it| !it.is_busy()).max_by_key(|it| it.idle_time());
-            let full = || Error::new(ErrorKind::Exhausted, "connect", "every connection is busy");
-            idlest.ok_or_else(|| full().with_cure("raise max_peers"))?.close();
+        } else if let Some(idlest) = table.to_evict(new.core.settings.max_peers)? {
+            idlest.close();
         }
         let replaced = table.sessions.insert(new.key, new.clone());
         table.leaving.extend(replaced);
@@ -111,7 +128,9 @@ impl Peers {
     pub async fn remove(&self, address: SocketAddr) -> bool {
         let (flag, session) = {
             let mut table = lock(&self.table);
-            let session = table.dials.remove(&address).and_then(|dial| dial.get()?.clone().ok());
+            let dialled = table.dials.remove(&address).and_then(|dial| dial.get()?.clone().ok());
+            let is_there = |it: &&Arc<Session>| it.is_open() && it.address() == address;
+            let session = dialled.or_else(|| table.sessions.values().find(is_there).cloned());
             (table.removal_flags.remove(&address).and_then(|flag| flag.upgrade()), session)
         };
         flag.iter().for_each(|flag| flag.store(true, Ordering::Relaxed));

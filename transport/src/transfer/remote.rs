@@ -133,17 +133,23 @@ pub(super) fn retry(tasks: impl IntoIterator<Item = Task>, error: &Error) {
     /// A request is also tried again when another on its path is at fault.
     const MAX_ATTEMPTS: u8 = 16;
 
-    let mut groups: Vec<(Arc<Handle>, Vec<Task>)> = Vec::new();
-    for mut task in tasks.into_iter().filter(|task| !task.job.is_over()) {
+    reroute(tasks.into_iter().filter_map(|mut task| {
         task.attempts += 1;
-        if task.attempts >= MAX_ATTEMPTS {
-            task.end(Err(error.clone()));
-        } else if let Some((_, group)) =
-            groups.last_mut().filter(|it| Arc::ptr_eq(&it.0, &task.job.handle))
-        {
-            group.push(task);
-        } else {
-            groups.push((task.job.handle.clone(), vec![task]));
+        if task.attempts < MAX_ATTEMPTS || task.job.is_over() {
+            return Some(task);
+        }
+        task.end(Err(error.clone()));
+        None
+    }));
+}
+
+/// Sends requests on their way again, and counts no attempt.
+pub(super) fn reroute(tasks: impl IntoIterator<Item = Task>) {
+    let mut groups: Vec<(Arc<Handle>, Vec<Task>)> = Vec::new();
+    for task in tasks.into_iter().filter(|task| !task.job.is_over()) {
+        match groups.last_mut().filter(|it| Arc::ptr_eq(&it.0, &task.job.handle)) {
+            Some((_, group)) => group.push(task),
+            None => groups.push((task.job.handle.clone(), vec![task])),
         }
     }
     groups.into_iter().for_each(|(handle, tasks)| handle.dispatch(tasks));

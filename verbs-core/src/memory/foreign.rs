@@ -103,6 +103,11 @@ impl ForeignMemory {
         self
     }
 
+    /// Whether it may be written: false after [`read_only`](Self::read_only).
+    pub fn is_writable(&self) -> bool {
+        self.kind.writable
+    }
+
     /// The address of the first byte.
     pub fn address(&self) -> usize {
         self.address

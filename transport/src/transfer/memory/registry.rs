@@ -24,17 +24,39 @@ pub(in crate::transfer) struct Registry {
 struct Known {
     len: usize,
     access: Access,
+    is_writable: bool,
     store: Weak<Store>,
 }
 
 impl Registry {
-    pub fn find(&self, address: usize, len: usize, access: Access) -> Option<Region> {
+    /// From a writable arena, if there is a choice.
+    pub fn find(&self, address: usize, len: usize) -> Option<Region> {
+        let search = |is_writable| self.search(address, len, Access::LOCAL, is_writable);
+        search(true).or_else(|| search(false))
+    }
+
+    /// From an arena that allows all that registering `memory` would.
+    pub fn find_for(&self, memory: &ForeignMemory, access: Access) -> Option<Region> {
+        self.search(memory.address(), memory.len(), access, memory.is_writable())
+    }
+
+    fn search(
+        &self,
+        address: usize,
+        len: usize,
+        access: Access,
+        must_write: bool,
+    ) -> Option<Region> {
         let known = lock(&self.by_address);
         let lowest = address.saturating_sub(self.longest.load(Ordering::Relaxed));
         let mut candidates = known.range(lowest..=address).rev();
         candidates.find_map(|(start, arenas)| {
             let range = address - start..(address - start).checked_add(len)?;
-            let fits = |known: &&Known| range.end <= known.len && known.access.contains(access);
+            let fits = |known: &&Known| {
+                range.end <= known.len
+                    && known.access.contains(access)
+                    && (known.is_writable || !must_write)
+            };
             let store = arenas.iter().filter(fits).find_map(|known| known.store.upgrade())?;
             Some(Region { store, offset: range.start, len })
         })
@@ -56,7 +78,8 @@ impl Registry {
         }
         let arenas = known.entry(store.whole.address()).or_default();
         arenas.retain(|known| known.store.strong_count() > 0);
-        arenas.push(Known { len: store.whole.len(), access, store: Arc::downgrade(&store) });
+        let (len, is_writable) = (store.whole.len(), store.is_writable);
+        arenas.push(Known { len, access, is_writable, store: Arc::downgrade(&store) });
         Ok(Region::whole(store))
     }
 
@@ -68,7 +91,7 @@ impl Registry {
         access: Access,
     ) -> Result<Region> {
         let _alone = lock(&self.registering);
-        match self.find(memory.address(), memory.len(), access) {
+        match self.find_for(&memory, access) {
             Some(known) => Ok(known),
             None => Ok(self.register(fleet, memory, access)?),
         }

@@ -163,16 +163,18 @@ pub(in crate::transfer) async fn dial(
 
 async fn accept(core: &Arc<Core>, stream: TcpStream, address: SocketAddr) -> Result<()> {
     let mut socket = Socket::new(stream, address)?;
+    let key = |hello: &Hello| (InstanceId(hello.instance), hello.instance == core.instance.0);
     let heard = match socket.hear().await {
-        Ok(hello) if socket.admits(core, &hello).await => Ok(hello),
+        Ok(hello) if socket.admits(core, &hello).await => {
+            core.peers.check_room(key(&hello), core.settings.max_peers).map(|()| hello)
+        }
         Ok(_) => Err(Error::new(ErrorKind::PermissionDenied, "connect", "it was not admitted")),
         Err(error) => Err(error),
     };
     match heard {
         Ok(hello) => {
             socket.greet(core).await?;
-            let peer = InstanceId(hello.instance);
-            socket.settle(core, (peer, peer == core.instance), hello, true).await.map(drop)
+            socket.settle(core, key(&hello), hello, true).await.map(drop)
         }
         Err(error) => {
             drop(socket.send(&MAGIC, &Message::Refusal(error.clone().into())).await);

@@ -78,6 +78,8 @@ impl Session {
                     farewells.theirs.send_replace(true);
                     self.close();
                 }
+                // The peer found no room after this end had given its verdict.
+                Message::Refusal(complaint) => return Err(complaint.into()),
                 _ => return Err(violated(Violation("a second handshake"))),
             }
         }
@@ -136,9 +138,10 @@ impl Session {
             // A target sees nothing of one-sided traffic, so it has to ask.
             let pong = within(config.keepalive_timeout, "keepalive", self.call(Call::Ping));
             let Reply::Pong { idle_millis } = pong.await? else { return Err(wrong_reply()) };
+            self.note_peers_idle_time(Duration::from_millis(idle_millis));
             if self.is_busy() {
                 self.touch(Instant::now());
-            } else if self.idle_time().min(Duration::from_millis(idle_millis)) >= idle_timeout {
+            } else if self.shared_idle_time() >= idle_timeout {
                 return Ok(());
             }
         }

@@ -54,6 +54,8 @@ pub(super) struct Session {
     born: Instant,
     /// In microseconds from `born`.
     last_used: AtomicU64,
+    /// The same for the peer's end, by its last `Pong`.
+    last_used_by_peer: AtomicU64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,6 +116,7 @@ impl Session {
             target: target::Target::new(may_enter),
             born: Instant::now(),
             last_used: AtomicU64::new(0),
+            last_used_by_peer: AtomicU64::new(0),
         };
         (Arc::new(session), outgoing)
     }
@@ -154,8 +157,12 @@ impl Session {
             ErrorKind::TimedOut => Failure::Keepalive,
             _ => Failure::Control,
         };
-        // Requests see one kind, so that `TimedOut` means their own deadline.
-        self.breakage.get_or_init(|| (failure, error.with_kind(ErrorKind::Unreachable)));
+        // Requests see two kinds, so that `TimedOut` means their own deadline.
+        let error = match error.kind() {
+            ErrorKind::Exhausted => error,
+            _ => error.with_kind(ErrorKind::Unreachable),
+        };
+        self.breakage.get_or_init(|| (failure, error));
         self.enter_phase(Phase::Broken);
     }
 
@@ -184,9 +191,22 @@ impl Session {
     }
 
     /// How long ago this end last used it or served it.
-    pub fn idle_time(&self) -> Duration {
-        let last_used = Duration::from_micros(self.last_used.load(Ordering::Relaxed));
-        self.born.elapsed().saturating_sub(last_used)
+    fn idle_time(&self) -> Duration {
+        self.time_since(&self.last_used)
+    }
+
+    /// How long ago either end last used it, as far as this one has heard.
+    pub fn shared_idle_time(&self) -> Duration {
+        self.idle_time().min(self.time_since(&self.last_used_by_peer))
+    }
+
+    fn note_peers_idle_time(&self, idle: Duration) {
+        let last_used = self.born.elapsed().saturating_sub(idle);
+        self.last_used_by_peer.store(last_used.as_micros() as u64, Ordering::Relaxed);
+    }
+
+    fn time_since(&self, moment: &AtomicU64) -> Duration {
+        self.born.elapsed().saturating_sub(Duration::from_micros(moment.load(Ordering::Relaxed)))
     }
 
     pub fn is_busy(&self) -> bool {

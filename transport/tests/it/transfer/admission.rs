@@ -34,17 +34,21 @@ impl Raw {
         Self(socket)
     }
 
-    /// Has the highest instance id, so that the engine gives the verdict.
-    fn greet(engine: &Engine, versions: [u8; 2]) -> Self {
+    /// Has one of the highest instance ids, so that the engine gives the verdict.
+    fn greet(engine: &Engine, versions: [u8; 2], name: u8) -> Self {
         let mut raw = Self::connect(engine);
         raw.0.write_all(b"\x89RDMXFER").unwrap();
-        raw.send(&[&[1], &versions, &[0xff; 8], &[0, 0, 0]]);
+        raw.send(&[&[1], &versions, &[0xff; 7], &[name, 0, 0, 0]]);
         raw.0.read_exact(&mut [0; 8]).unwrap();
         raw
     }
 
     fn enter(engine: &Engine) -> Self {
-        let mut raw = Self::greet(engine, [1, 9]);
+        Self::enter_as(engine, 0)
+    }
+
+    fn enter_as(engine: &Engine, name: u8) -> Self {
+        let mut raw = Self::greet(engine, [1, 9], name);
         assert_eq!((raw.receive()[0], raw.receive()), (1, vec![3, 1]));
         raw
     }
@@ -67,6 +71,13 @@ impl Raw {
         self.send(&[&[kind, 0, 0, 0, 0], &grant.to_be_bytes(), &rest.concat()]);
         let reply = self.receive();
         (reply[0] == 33).then(|| reply[5])
+    }
+
+    /// Answers the next ping.
+    fn pong(&mut self, idle_millis: u64) {
+        let ping = self.receive();
+        assert_eq!(ping[0], 22);
+        self.send(&[&[37], &ping[1..], &idle_millis.to_be_bytes()]);
     }
 
     fn gets_hung_up_on(mut self) -> bool {
@@ -133,7 +144,7 @@ fn bad_handshakes_are_refused_and_block_nobody() {
     let pair = Pair::of(start(Tcp.host(0), |it| it), start(config, |it| it));
     let silent = [(); 6].map(|()| Raw::connect(&pair.target));
     pair.warm_up();
-    assert_eq!(Raw::greet(&pair.target, [2, 3]).receive()[..2], [2, 6]);
+    assert_eq!(Raw::greet(&pair.target, [2, 3], 0).receive()[..2], [2, 6]);
     for opening in [&b"GET / HTTP/1.1\r\n\r\n"[..], b"\x89RDMXFER\0\0\x20\x01"] {
         let mut raw = Raw::connect(&pair.target);
         raw.0.write_all(opening).unwrap();
@@ -149,6 +160,42 @@ fn a_silent_peer_is_noticed() {
     let engine = start(Tcp.host(0).keepalive_interval(brief).keepalive_timeout(brief), |it| it);
     assert!(Raw::enter(&engine).gets_hung_up_on());
     until(|| engine.peers().is_empty());
+}
+
+#[test]
+fn a_peer_that_says_it_is_in_use_outlasts_an_idle_one_that_came_later() {
+    let config = Tcp.host(0).keepalive_interval(Duration::from_millis(10));
+    let engine = start(config.keepalive_timeout(PATIENCE), |it| it.max_peers(2));
+    let [mut active, _idle] = [1, 2].map(|name| Raw::enter_as(&engine, name));
+    // The next ping shows that the answer has been read.
+    (0..2).for_each(|_| active.pong(0));
+    let _third = Raw::enter_as(&engine, 3);
+    let mut left: Vec<_> = engine.peers().iter().map(|peer| peer.instance.to_string()).collect();
+    left.sort();
+    assert_eq!(left, ["ffffffffffffff01", "ffffffffffffff03"]);
+}
+
+#[test]
+fn a_refusal_that_follows_the_verdict_keeps_its_kind() {
+    let listener = std::net::TcpListener::bind(loopback()).unwrap();
+    let (address, engine) = (listener.local_addr().unwrap(), start(Tcp.host(0), |it| it));
+    let refuser = std::thread::spawn(move || {
+        for socket in listener.incoming() {
+            let mut raw = Raw(socket.unwrap());
+            if raw.0.read_exact(&mut [0; 8]).is_err() {
+                return;
+            }
+            raw.0.write_all(b"\x89RDMXFER").unwrap();
+            raw.send(&[&[1, 1, 1], &[0xff; 8], &[0, 0, 0]]);
+            assert_eq!((raw.receive()[0], raw.receive()), (1, vec![3, 1]));
+            raw.send(&[b"\x02\x08\0\x04full"]);
+            assert!(raw.gets_hung_up_on());
+        }
+    });
+    let error = engine.open(address, "any").wait().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Exhausted, "{error}");
+    drop(TcpStream::connect(address).unwrap());
+    refuser.join().unwrap();
 }
 
 #[test]

@@ -72,6 +72,22 @@ fn a_range_of_a_known_arena_is_not_registered_again() {
     assert_eq!(Arc::strong_count(&owner), 1);
 }
 
+#[test]
+fn a_read_only_arena_does_not_stand_in_for_writable_memory() {
+    let pair = Pair::new(&Tcp);
+    let mut pages = Pages::new(4096).unwrap();
+    let (start, owner) = (pages.as_mut_ptr(), Arc::new(pages));
+    // SAFETY: the pages live as long as the owner, and nothing makes a slice of them.
+    let memory = || unsafe { ForeignMemory::host(start, 4096, owner.clone()) };
+    let register = |memory| pair.initiator.register_range(memory, Access::LOCAL).wait().unwrap();
+    let (_segment, remote) = pair.open();
+    let source = register(memory().read_only());
+    assert_eq!(failure(remote.get(&source, 0)), ErrorKind::LocalAccess);
+    let sink = register(memory());
+    succeed(remote.get(&sink, 0));
+    succeed(remote.get(&pair.initiator.find(start.addr(), 4096).unwrap(), 0));
+}
+
 #[derive(Clone)]
 struct Gpu(Arc<DeviceMemory>);
 

@@ -198,6 +198,21 @@ fn a_failed_set_up_means_tcp_unless_that_is_forbidden(net: &Net) {
 }
 
 #[test]
+fn a_request_that_only_waited_has_used_no_attempt() {
+    let net = Net::new(Kind::Verbs);
+    let initiator = start(net.host(0).mode(Mode::RdmaOnly), |it| it);
+    let pair = Pair::of(initiator, start(net.host(1), |it| it));
+    let (_segment, remote) = pair.open();
+    pair.warm_up();
+    for failure in 1..=20 {
+        let fault = Fault::complete_send(Status::RetryExceeded).on_device(0);
+        net.mock().inject(fault.nth(failure * 200));
+    }
+    succeed(remote.submit(Batch::new((0..5000).map(|_| Request::put(pair.page(0), 0)))));
+    assert_eq!(count(&pair.initiator, Counter::PathFailures), 20);
+}
+
+#[test]
 fn ends_use_the_initiators_best_common_fabric_or_tcp() {
     let net = Net::new(Kind::Verbs);
     let carrier = |ours: &[Fabric], theirs: &[Fabric]| {

@@ -100,6 +100,30 @@ fn the_least_recently_used_connection_makes_room() {
 }
 
 #[test]
+fn a_full_listener_says_so_whichever_end_has_the_lower_id() {
+    let net = Net::new(Kind::Verbs);
+    let pair = Pair::with(&net, |it| it.max_peers(1));
+    let (_segment, remote) = pair.open();
+    pair.warm_up();
+    let busy = hold(&net, &remote, Request::put(pair.page(0), 0));
+    for _ in 0..16 {
+        let refused = start(Tcp.host(1), |it| it).warm_up(pair.initiator.local_addr()).wait();
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Exhausted);
+    }
+    net.mock().advance(HELD);
+    succeed(busy);
+}
+
+#[test]
+fn a_peer_that_dialled_can_be_removed() {
+    let pair = Pair::new(&Tcp);
+    let _open = pair.open();
+    assert!(pair.target.remove_peer(pair.target.peers()[0].address).wait());
+    assert!(pair.target.peers().is_empty());
+    until(|| pair.initiator.peers().is_empty());
+}
+
+#[test]
 fn a_removed_peers_handles_are_stale() {
     let net = Net::new(Kind::UrmaCtp);
     let pair = Pair::new(&net);
