@@ -110,6 +110,7 @@ pub struct fi_efa_cq_dmabuf {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct fi_efa_ops_domain {
     pub query_mr: Option<unsafe extern "C" fn(*mut fid_mr, *mut fi_efa_mr_attr) -> c_int>,
 }
@@ -118,6 +119,7 @@ pub struct fi_efa_ops_domain {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(clippy::type_complexity)]
+#[non_exhaustive]
 pub struct fi_efa_ops_gda {
     pub query_addr:
         Option<unsafe extern "C" fn(*mut fid_ep, fi_addr_t, *mut u16, *mut u16, *mut u32) -> c_int>,
@@ -139,6 +141,7 @@ pub struct fi_efa_ops_gda {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct fi_efa_feature_ops {
     pub query: Option<unsafe extern "C" fn(*const c_char) -> bool>,
 }

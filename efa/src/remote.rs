@@ -49,7 +49,7 @@ impl RemoteRegion {
 }
 
 /// A part of a [`RemoteRegion`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteSlice {
     pub(crate) start: Grant,
     pub(crate) len: usize,

@@ -33,7 +33,7 @@ fn describe(device: &Device) -> Result {
     );
     println!("    completions  {} queues of {}", it.max_completion_queues, it.max_completions);
     println!("    regions      {}, of {} bytes", it.max_regions, it.max_region_size);
-    println!("    read depth   {} out, {} in", it.max_initiator_depth, it.max_responder_depth);
+    println!("    read depth   {} out, {} in", it.max_read_depth, it.max_responder_depth);
     let features = crate::features(&[
         ("iWARP", device.is_iwarp()),
         ("shared receive queues", it.max_shared_queues > 0),

@@ -44,7 +44,7 @@ pub struct DeviceAttributes {
     /// The most entries in a completion queue.
     pub max_completions: u32,
     /// The most reads and atomics that a queue pair can have under way at its peer.
-    pub max_initiator_depth: u32,
+    pub max_read_depth: u32,
     /// The most reads and atomics that a queue pair can serve at once.
     pub max_responder_depth: u32,
     /// The most shared receive queues.
@@ -104,7 +104,7 @@ impl DeviceAttributes {
             max_read_sge: count(record.max_sge_rd).max(1),
             max_completion_queues: count(record.max_cq),
             max_completions: count(record.max_cqe),
-            max_initiator_depth: count(record.max_qp_init_rd_atom),
+            max_read_depth: count(record.max_qp_init_rd_atom),
             max_responder_depth: count(record.max_qp_rd_atom),
             max_shared_queues: count(record.max_srq),
             max_shared_depth: count(record.max_srq_wr),
@@ -219,12 +219,16 @@ pub enum LinkLayer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[doc(alias = "ibv_mtu")]
-#[allow(missing_docs)]
 pub enum Mtu {
+    /// 256 bytes.
     Bytes256 = 1,
+    /// 512 bytes.
     Bytes512 = 2,
+    /// 1,024 bytes.
     Bytes1024 = 3,
+    /// 2,048 bytes.
     Bytes2048 = 4,
+    /// 4,096 bytes.
     Bytes4096 = 5,
 }
 

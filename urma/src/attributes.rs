@@ -32,14 +32,22 @@ pub struct DeviceAttributes {
     /// The most bytes that a request can carry inline.
     pub max_inline_data: u32,
     /// The longest read, in bytes.
-    pub max_read_size: u32,
+    pub max_read_size: usize,
     /// The longest write, in bytes.
-    pub max_write_size: u32,
+    pub max_write_size: usize,
     /// The widest compare-and-swap in bytes, or 0 if it has none.
     pub max_compare_swap_size: u32,
     /// The widest fetch-and-add in bytes, or 0 if it has none.
     pub max_fetch_add_size: u32,
     pub(crate) raw: sys::urma_device_attr_t,
+}
+
+/// A driver that reports no limit has the one that it reports for messages.
+fn one_sided_limit(reported: u32, max_message: u64) -> usize {
+    match reported {
+        0 => max_message.min(u32::MAX.into()) as usize,
+        limit => limit as usize,
+    }
 }
 
 impl DeviceAttributes {
@@ -58,8 +66,8 @@ impl DeviceAttributes {
             max_send_sge: cap.max_jfs_sge,
             max_recv_sge: cap.max_jfr_sge,
             max_inline_data: cap.max_jfs_inline_len,
-            max_read_size: cap.max_read_size,
-            max_write_size: cap.max_write_size,
+            max_read_size: one_sided_limit(cap.max_read_size, cap.max_msg_size),
+            max_write_size: one_sided_limit(cap.max_write_size, cap.max_msg_size),
             max_compare_swap_size: cap.atomic_feat.cas() * cap.max_cas_size,
             max_fetch_add_size: cap.atomic_feat.fetch_and_add() * cap.max_fetch_and_add_size,
             raw,
@@ -99,7 +107,7 @@ impl DeviceAttributes {
     }
 
     /// The longest send over `tp_type`, in bytes. `max_msg_size` overstates it.
-    pub fn max_send_size(&self, tp_type: TpType) -> u32 {
+    pub fn max_send_size(&self, tp_type: TpType) -> usize {
         let limit = match tp_type {
             TpType::Ctp => 4096,
             TpType::Rtp => 65536,
@@ -107,7 +115,7 @@ impl DeviceAttributes {
                 self.ports.iter().filter_map(|port| port.active_mtu).min().unwrap_or(4096)
             }
         };
-        self.raw.dev_cap.max_msg_size.min(limit.into()) as u32
+        self.raw.dev_cap.max_msg_size.min(limit.into()) as usize
     }
 
     /// The C record, in today's layout whatever the library's.

@@ -142,7 +142,7 @@ impl Context {
 
     /// The longest send in `mode`, in bytes. Reads and writes may be far longer.
     pub fn max_send_size(&self, mode: TransportMode) -> usize {
-        self.attributes().max_send_size(self.tp_type(mode)) as usize
+        self.attributes().max_send_size(self.tp_type(mode))
     }
 
     /// The largest immediate value that reaches a peer whole: 20 bits on a bonding device.

@@ -101,7 +101,7 @@ impl Attempt {
         options.check()?;
         if options.names_a_path() {
             return Err(Error::invalid(call, "rdma_cm chooses the path, and the options name one")
-                .with_cure("set the traffic class with Manager::type_of_service"));
+                .with_cure("set the traffic class with Manager::traffic_class"));
         }
         if !ends.starts_at(qp.port()) {
             qp.core.endpoint.local.port = ends.port(qp.context())?;

@@ -68,7 +68,7 @@ pub const MAX_REJECT_DATA: usize = 148;
 #[must_use]
 pub struct Manager {
     library: CmLibrary,
-    type_of_service: Option<u8>,
+    traffic_class: Option<u8>,
     resolve_timeout: Duration,
     backlog: u32,
     reuse_address: bool,
@@ -85,7 +85,7 @@ impl Manager {
     pub fn with_library(library: &CmLibrary) -> Self {
         Self {
             library: library.clone(),
-            type_of_service: None,
+            traffic_class: None,
             resolve_timeout: Duration::from_secs(5),
             backlog: 1024,
             reuse_address: true,
@@ -94,9 +94,9 @@ impl Manager {
     }
 
     /// The traffic class on RoCE and iWARP, and the QoS class on InfiniBand. The default is the port's.
-    #[doc(alias = "traffic_class", alias = "RDMA_OPTION_ID_TOS")]
-    pub fn type_of_service(mut self, value: u8) -> Self {
-        self.type_of_service = Some(value);
+    #[doc(alias = "type_of_service", alias = "RDMA_OPTION_ID_TOS")]
+    pub fn traffic_class(mut self, value: u8) -> Self {
+        self.traffic_class = Some(value);
         self
     }
 
@@ -130,7 +130,7 @@ impl Manager {
 
     fn new_id(&self) -> Result<Id> {
         let id = Id::new(&self.library)?;
-        if let Some(value) = self.type_of_service {
+        if let Some(value) = self.traffic_class {
             id.set_option(RDMA_OPTION_ID_TOS, value)?;
         }
         Ok(id)

@@ -314,7 +314,7 @@ impl QueuePairBuilder {
             access: Access::from_remote_bits(
                 self.access.unwrap_or(possible).remote_bits() & possible.remote_bits(),
             ),
-            read_depth: depth("read_depth", self.read_depth, device.max_initiator_depth)?,
+            read_depth: depth("read_depth", self.read_depth, device.max_read_depth)?,
             responder_depth: depth(
                 "responder_depth",
                 self.responder_depth,

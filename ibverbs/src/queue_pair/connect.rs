@@ -52,7 +52,8 @@ impl ConnectOptions {
 
     /// Waits 4.096 µs × 2^`code` for each acknowledgement, up to 31. Zero waits for ever. The default
     /// is 16, which is 268 ms.
-    pub fn timeout(mut self, code: u8) -> Self {
+    #[doc(alias = "timeout")]
+    pub fn ack_timeout(mut self, code: u8) -> Self {
         self.timeout = code;
         self
     }
@@ -96,7 +97,7 @@ impl ConnectOptions {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        within(CALL, "the timeout", self.timeout.into(), 0..=31)?;
+        within(CALL, "ack_timeout", self.timeout.into(), 0..=31)?;
         within(CALL, "retry_count", self.retry_count.into(), 0..=7)?;
         within(CALL, "rnr_retry", self.rnr_retry.into(), 0..=7)?;
         within(CALL, "min_rnr_timer", self.min_rnr_timer.into(), 0..=31)

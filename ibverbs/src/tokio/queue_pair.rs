@@ -18,6 +18,13 @@ pub struct AsyncQueuePair<T: Transport = Rc>(AsyncQueue<QueuePair<T>>);
 
 verbs_core::async_queue!([T: Transport] AsyncQueuePair<T>, QueuePair<T>);
 
+impl<T: Transport> AsyncQueuePair<T> {
+    /// Describes it, for a peer to connect or send to.
+    pub fn descriptor(&self) -> crate::QueuePairDescriptor {
+        self.with(|qp| qp.descriptor())
+    }
+}
+
 impl<T: Connected> AsyncQueuePair<T> {
     verbs_core::async_requests! {
         /// Sends `source`, and gives it back.

@@ -50,8 +50,12 @@ fn every_attribute_reaches_the_device(network: &Network) {
     let [a, b] = network.hosts();
     let path =
         Path::new().service_level(3).traffic_class(104).hop_limit(9).flow_label(77).by_gid(true);
-    let options =
-        ConnectOptions::new().path(path).timeout(18).retry_count(5).rnr_retry(4).min_rnr_timer(2);
+    let options = ConnectOptions::new()
+        .path(path)
+        .ack_timeout(18)
+        .retry_count(5)
+        .rnr_retry(4)
+        .min_rnr_timer(2);
     let one = a.builder().psn(123).read_depth(8).responder_depth(2).build().unwrap();
     let other = b.builder().mtu(Mtu::Bytes512).responder_depth(4).build().unwrap();
     let [qp, peer] = connect_with(one, other, &options);
@@ -80,7 +84,7 @@ fn bad_settings_name_themselves(network: &Network) {
     let connect =
         |peer, options| a.builder().build().unwrap().connect_with(&peer, &options).unwrap_err();
     let unconnected = [
-        ("timeout", connect(peer, ConnectOptions::new().timeout(32))),
+        ("timeout", connect(peer, ConnectOptions::new().ack_timeout(32))),
         ("service level", connect(peer, ConnectOptions::new().path(Path::new().service_level(16)))),
         ("it is UC", connect(b.builder().build_uc().unwrap().descriptor(), ConnectOptions::new())),
     ];
@@ -187,7 +191,8 @@ fn any_drop_order_frees_everything(network: &Network) {
 }
 
 fn a_silent_peer_is_reported(network: &Network) {
-    let [mut a, b] = network.pair_with(|it| it, &ConnectOptions::new().timeout(10).retry_count(1));
+    let [mut a, b] =
+        network.pair_with(|it| it, &ConnectOptions::new().ack_timeout(10).retry_count(1));
     drop(b.qp);
     a.send(b"anyone?", 1);
     assert_eq!(a.host.fail(1), ErrorKind::Unreachable);

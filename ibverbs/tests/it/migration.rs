@@ -21,7 +21,7 @@ fn connect_twice<T: Connected>(
     let [here, there] = hosts.map(last_port);
     let [to_one, to_other] = [&one, &other].map(|qp| qp.descriptor());
     let options = |from, to: &Port| {
-        ConnectOptions::new().timeout(10).alternate_path(from, to.address(), Path::new())
+        ConnectOptions::new().ack_timeout(10).alternate_path(from, to.address(), Path::new())
     };
     let one = one.connect_with(&to_other, &options(&here, &there))?;
     Ok([one, other.connect_with(&to_one, &options(&there, &here))?])
@@ -114,7 +114,7 @@ fn an_unreliable_connection_is_armed_by_what_it_receives() {
 #[test]
 fn a_peer_with_another_alternate_path_says_so() {
     let network = two_ports(Fabric::builder());
-    let [mut a, mut b] = network.pair_with(|it| it, &ConnectOptions::new().timeout(1));
+    let [mut a, mut b] = network.pair_with(|it| it, &ConnectOptions::new().ack_timeout(1));
     let (here, there, first) = (last_port(&a.host), last_port(&b.host), b.qp.port().clone());
     let foreign = a.qp.set_alternate_path(&there, here.address(), Path::new());
     assert_eq!(foreign.unwrap_err().kind(), ErrorKind::InvalidInput);

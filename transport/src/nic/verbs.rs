@@ -73,7 +73,7 @@ fn connect_options(config: &Config) -> ConnectOptions {
         options = options.rnr_retry(retries);
     }
     if let Some(code) = config.ack_timeout {
-        options = options.timeout(code);
+        options = options.ack_timeout(code);
     }
     options
 }

@@ -106,12 +106,13 @@ impl Plan<'_> {
         let requests = ledger.open_queue(settings.for_ledger(context, connection.id()))?;
         let marker_room = ledger.reserve(1)?;
         let mut endpoint = with_fresh_number(|| {
-            let ((handle, id, membership), is_listed) = context.create_listed(|| {
-                let (handle, membership) = create()?;
-                // SAFETY: the handle is new.
-                let id = unsafe { handle.id() };
-                Ok(((handle, id, membership), handle.listing(id.id)))
-            })?;
+            let ((handle, id, membership), is_listed) =
+                context.create_listed(jfr.is_some(), || {
+                    let (handle, membership) = create()?;
+                    // SAFETY: the handle is new.
+                    let id = unsafe { handle.id() };
+                    Ok(((handle, id, membership), handle.listing(id.id)))
+                })?;
             let mut spare = Spare::new(Endpoint {
                 handle,
                 id,

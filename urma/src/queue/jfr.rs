@@ -66,7 +66,7 @@ impl Jfr {
         config: sys::urma_jfr_cfg_t,
     ) -> Result<Self> {
         with_fresh_number(|| {
-            let (jfr, is_listed) = queue.context().create_listed(|| {
+            let (jfr, is_listed) = queue.context().create_listed(true, || {
                 let jfr = Self::create_with_any_number(queue, mode, config)?;
                 let listing = Listing::ReceiveQueue(jfr.id().id);
                 Ok((jfr, Some(listing)))

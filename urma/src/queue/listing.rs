@@ -39,11 +39,13 @@ impl Context {
     /// Makes a C call that creates a queue, and says whether the queue is sure to be listed.
     pub(crate) fn create_listed<T>(
         &self,
+        is_receiver: bool,
         create: impl FnOnce() -> Result<(T, Option<Listing>)>,
     ) -> Result<(T, bool)> {
         let listings = &self.0.listings;
         if self.is_bonding() {
-            let _turn = listings.bonded_turn.write().unwrap_or_else(PoisonError::into_inner);
+            let take_turn = || listings.bonded_turn.write().unwrap_or_else(PoisonError::into_inner);
+            let _turn = is_receiver.then(take_turn);
             return create().map(|(queue, _)| (queue, true));
         }
         let mut under_way = lock(&listings.under_way);

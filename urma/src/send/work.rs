@@ -51,17 +51,12 @@ pub(crate) struct Limits {
 impl Limits {
     pub fn new(context: &Context, mode: TransportMode, inline: u32) -> Self {
         let device = context.attributes();
-        // A driver that reports no limit has the one that it reports for messages.
-        let or_message = |limit| match limit {
-            0 => device.raw.dev_cap.max_msg_size.min(u32::MAX.into()) as u32,
-            limit => limit,
-        };
         Self {
             domain: context.0.domain,
             send: context.max_send_size(mode) as u32,
             inline,
-            write: or_message(device.max_write_size),
-            read: or_message(device.max_read_size),
+            write: device.max_write_size as u32,
+            read: device.max_read_size as u32,
             compare_swap: device.max_compare_swap_size,
             fetch_add: device.max_fetch_add_size.min(8),
             immediate: context.max_immediate(),

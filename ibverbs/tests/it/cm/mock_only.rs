@@ -94,9 +94,9 @@ fn an_ipv6_listener_may_turn_ipv4_away() {
 fn the_timers_and_the_class_reach_the_queue_pair() {
     let fabric = Fabric::new();
     let mut network = Network::mock(&fabric);
-    network.manager = network.manager.type_of_service(104);
+    network.manager = network.manager.traffic_class(104);
     let ([a, b], mut listener) = (network.sides().unwrap(), network.listen());
-    let options = ConnectOptions::new().timeout(9).retry_count(2).rnr_retry(3).min_rnr_timer(4);
+    let options = ConnectOptions::new().ack_timeout(9).retry_count(2).rnr_retry(3).min_rnr_timer(4);
     let mut client =
         network.route(listener.local_addr()).connect_with(a.qp(), b"", &options).unwrap();
     let _server = listener.wait(PATIENCE).unwrap().accept(b.qp(), b"").unwrap();

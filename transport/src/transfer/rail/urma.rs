@@ -118,7 +118,7 @@ impl Post for UrmaLink {
 
     fn capacity(&self) -> Capacity {
         let (limits, put_pieces) = (self.context.attributes(), pieces(&self.context) as usize);
-        let len = limits.max_read_size.min(limits.max_write_size) as usize;
+        let len = limits.max_read_size.min(limits.max_write_size);
         Capacity { len, put_pieces, get_pieces: put_pieces.min(MAX_READ_PIECES) }
     }
 
