@@ -36,8 +36,10 @@ macro_rules! on {
 
 mod bad_peers;
 mod bytes;
+mod events;
 mod faults;
 mod handshake;
+mod network_settings;
 mod recovery;
 mod resources;
 mod sabotage;
