@@ -1,7 +1,7 @@
 //! A strict RDMA fabric for tests, which needs no hardware, root or kernel module.
 //!
-//! It sits below the C ABIs of libibverbs, liburma and libfabric, so a test runs the same code that
-//! runs on hardware. It moves real bytes, fails on demand, and reports misuse. Start at [`Fabric`].
+//! It sits below the C ABIs of libibverbs, liburma and libfabric, so a test runs the code that would
+//! run on hardware. It moves real bytes, fails on demand, and reports misuse. Start at [`Fabric`].
 
 // The engine serves three faces, and each uses only part of it.
 #![cfg_attr(

@@ -144,6 +144,7 @@ impl Handle<Queue> {
         // The next real read reports an overrun.
         let _ = self.progress(state);
         while state.cqs[self.id].peek().is_some_and(is_unseen) {
+            // SAFETY: a program keeps a request's context alive until it has read the completion.
             unsafe { self.take(state) };
         }
     }

@@ -74,6 +74,7 @@ impl Default for Words {
 
 impl Drop for Words {
     fn drop(&mut self) {
+        // SAFETY: it came from a box, and is freed only here.
         drop(unsafe { Box::from_raw(self.0) });
     }
 }

@@ -45,6 +45,7 @@ pub(super) unsafe fn c_bytes(bytes: *const c_void, len: usize) -> *mut c_void {
 }
 
 pub(super) fn c_string(text: &str) -> *mut c_char {
+    // SAFETY: the pointer and the length are one string's.
     unsafe { c_bytes(text.as_ptr().cast(), text.len()).cast() }
 }
 

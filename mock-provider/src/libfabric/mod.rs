@@ -3,7 +3,7 @@
 //! In a test it is a whole library. Under other programs it is a plug-in for the real one.
 
 // Every unsafe function here is a C entry point or serves one, under that function's C contract.
-#![allow(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks, clippy::too_many_arguments)]
+#![allow(unsafe_op_in_unsafe_fn, clippy::too_many_arguments)]
 
 mod addresses;
 mod calls;
@@ -175,8 +175,11 @@ macro_rules! table {
                         extern "C" fn lacking() -> isize {
                             $crate::libfabric::lack(stringify!($type), stringify!($lacked))
                         }
+                        // SAFETY: in the C ABI a callee may ignore its arguments, and these slots
+                        // all return an integer.
                         unsafe { std::mem::transmute(lacking as *const ()) }
                     },)*)?
+                    // SAFETY: a table is its size and then function pointers.
                     ..unsafe { $crate::libfabric::stubs() }
                 }
             });
